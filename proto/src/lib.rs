@@ -1,0 +1,91 @@
+//! twinlog's formats: the client API, the peer wire and the log's records.
+//!
+//! Envelopes are Protobuf messages. What repeats for every input travels inside them as one
+//! [`packed`] `bytes` field, which is read without copying or allocating.
+
+mod denial;
+pub mod key;
+mod op;
+mod outcome;
+pub mod packed;
+mod planted;
+pub mod system;
+
+#[allow(missing_docs, clippy::too_many_lines, clippy::large_enum_variant)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/twinlog.v1.rs"));
+}
+
+pub use denial::{Denial, DenialKind};
+pub use generated::*;
+pub use op::Op;
+pub use outcome::Outcome;
+pub use planted::{Bug, planted};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// The encoded `FileDescriptorSet` of twinlog's own messages.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest gRPC message or peer frame that a node or a client accepts.
+pub const FRAME_BYTES_MAX: usize = 128 << 20;
+
+/// A member's place in its cluster's list of members, from 1.
+pub type MemberId = u64;
+
+/// A Protobuf message that carries its own description. `twinlog_build` implements it.
+pub trait Message: prost::Message + Default + 'static {
+    /// The full name, such as `ledger.Transfer`.
+    const NAME: &'static str;
+    /// An encoded `FileDescriptorSet` that holds this message and all that it refers to.
+    const DESCRIPTORS: &'static [u8];
+}
+
+/// No reply, or a row that is only its key.
+impl Message for () {
+    const NAME: &'static str = "google.protobuf.Empty";
+    const DESCRIPTORS: &'static [u8] = &[];
+}
+
+/// Identifies an input's content, so that a number used twice for different inputs is noticed.
+#[inline]
+pub fn content_hash(type_name: &str, payload: &[u8]) -> u64 {
+    xxh3_64_with_seed(payload, xxh3_64_with_seed(type_name.as_bytes(), 0))
+}
+
+/// Extends a source's running hash, which starts at 0, by the next input's [`content_hash`].
+#[inline]
+pub fn running_hash(so_far: u64, content: u64) -> u64 {
+    xxh3_64_with_seed(&content.to_le_bytes(), so_far)
+}
+
+impl Entry {
+    /// Where this entry stands in the log.
+    pub fn position(&self) -> Position {
+        Position { term: self.term, index: self.index }
+    }
+
+    /// Decodes the payload. A leader's first entry gives a transaction without totals.
+    pub fn transaction(&self) -> Result<Transaction, packed::Malformed> {
+        prost::Message::decode(self.payload.clone()).map_err(|_| packed::Malformed)
+    }
+}
+
+impl Totals {
+    /// The number of the last output on the channel with this id.
+    pub fn channel_end(&self, channel: u32) -> u64 {
+        self.channel_ends.get(channel as usize).copied().unwrap_or(0)
+    }
+
+    /// How many inputs have had this outcome.
+    pub fn count(&self, outcome: Outcome) -> u64 {
+        self.outcomes.get(outcome as usize).copied().unwrap_or(0)
+    }
+}
+
+impl Failure {
+    /// The error and its causes, on one line.
+    pub fn error_text(&self) -> String {
+        let causes = self.error.iter().map(|cause| format!("{}: {}", cause.kind, cause.message));
+        causes.collect::<Vec<_>>().join("; caused by ")
+    }
+}
