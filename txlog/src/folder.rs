@@ -1,0 +1,133 @@
+//! The real disk.
+
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions},
+    io::{self, ErrorKind, IoSlice, Read, Seek, SeekFrom, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use crate::Disk;
+
+const OPEN_FILES_MAX: usize = 8;
+
+/// A [`Disk`] that is a folder of the file system, private to its owner.
+pub struct Folder {
+    path: PathBuf,
+    /// The files used last, the latest at the end.
+    open: Vec<(String, File)>,
+}
+
+impl Folder {
+    /// Opens the folder at `path`, creating it if need be.
+    pub fn open(path: &Path) -> io::Result<Folder> {
+        let path = std::path::absolute(path)?;
+        let created = path.ancestors().take_while(|folder| !folder.exists()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        for parent in path.ancestors().skip(1).take(created) {
+            File::open(parent)?.sync_all()?;
+        }
+        Ok(Folder { path, open: Vec::new() })
+    }
+
+    /// Keeps other processes out for as long as the file returned stays open.
+    pub fn lock(&self) -> io::Result<File> {
+        let folder = File::open(&self.path)?;
+        folder.try_lock()?;
+        Ok(folder)
+    }
+
+    /// Runs `action` on an open file, and names the file in any error.
+    fn with<T>(
+        &mut self,
+        name: &str,
+        create: bool,
+        action: impl FnOnce(&mut File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let named = |error: io::Error| io::Error::new(error.kind(), format!("{name}: {error}"));
+        let mut entry = match self.open.iter().position(|(open, _)| open == name) {
+            Some(place) => self.open.remove(place),
+            None => {
+                let mut options = OpenOptions::new();
+                options.read(true).write(true).create(create).mode(0o600);
+                (name.into(), options.open(self.path.join(name)).map_err(named)?)
+            }
+        };
+        let result = action(&mut entry.1).map_err(named);
+        if self.open.len() == OPEN_FILES_MAX {
+            self.open.remove(0);
+        }
+        self.open.push(entry);
+        result
+    }
+}
+
+fn or_default_if_absent<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(T::default()),
+        result => result,
+    }
+}
+
+impl Disk for Folder {
+    fn list(&mut self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn length(&mut self, file: &str) -> io::Result<u64> {
+        or_default_if_absent(self.with(file, false, |file| file.seek(SeekFrom::End(0))))
+    }
+
+    fn read(&mut self, file: &str, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+        let length = length.min(self.length(file)?.saturating_sub(offset));
+        or_default_if_absent(self.with(file, false, |file| {
+            let mut bytes = Vec::with_capacity(length as usize);
+            file.seek(SeekFrom::Start(offset))?;
+            file.take(length).read_to_end(&mut bytes)?;
+            Ok(bytes)
+        }))
+    }
+
+    fn write(&mut self, file: &str, offset: u64, parts: &[&[u8]]) -> io::Result<()> {
+        let mut slices: Vec<_> =
+            parts.iter().filter(|part| !part.is_empty()).map(|part| IoSlice::new(part)).collect();
+        let mut rest = slices.as_mut_slice();
+        self.with(file, true, |file| {
+            file.seek(SeekFrom::Start(offset))?;
+            while !rest.is_empty() {
+                match file.write_vectored(rest)? {
+                    0 => return Err(ErrorKind::WriteZero.into()),
+                    written => IoSlice::advance_slices(&mut rest, written),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn truncate(&mut self, file: &str, length: u64) -> io::Result<()> {
+        self.with(file, true, |file| file.set_len(length))
+    }
+
+    fn sync(&mut self, file: &str) -> io::Result<()> {
+        self.with(file, true, |file| file.sync_data())
+    }
+
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
+        self.open.retain(|(open, _)| open != from && open != to);
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&mut self, file: &str) -> io::Result<()> {
+        self.open.retain(|(open, _)| open != file);
+        or_default_if_absent(fs::remove_file(self.path.join(file)))
+    }
+
+    fn sync_folder(&mut self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()
+    }
+
+    fn free_bytes(&mut self) -> io::Result<u64> {
+        let volume = rustix::fs::statvfs(&self.path)?;
+        Ok(volume.f_bavail.saturating_mul(volume.f_frsize))
+    }
+}

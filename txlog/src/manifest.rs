@@ -1,0 +1,75 @@
+//! The manifest, in two copies.
+//!
+//! They are written and synced one after the other. So a crash tears at most one, and once a save has
+//! returned, either is enough.
+
+use std::io;
+
+use prost::Message;
+use twinlog_proto::Manifest;
+
+use crate::{Disk, Error, record};
+
+const COPIES: [&str; 2] = ["manifest-1", "manifest-2"];
+
+/// A manifest, and how often it has been saved.
+pub struct ManifestFiles {
+    pub manifest: Manifest,
+    generation: u64,
+}
+
+impl ManifestFiles {
+    /// Reads the newer sound copy and writes both again. A folder with nothing in it gets `fresh`.
+    pub fn open(disk: &mut impl Disk, has_segments: bool, fresh: Manifest) -> Result<ManifestFiles, Error> {
+        let copies = [read(disk, COPIES[0])?, read(disk, COPIES[1])?];
+        let newest =
+            (0..2).max_by_key(|copy| copies[*copy].as_ref().map(|copy| copy.generation)).unwrap_or(0);
+        let mut files = match copies.into_iter().nth(newest).flatten() {
+            Some(files) => files,
+            // The second copy comes into being only after the first is durable.
+            None if !has_segments && disk.length(COPIES[1])? == 0 => {
+                ManifestFiles { manifest: fresh, generation: 0 }
+            }
+            None => {
+                return Err(match (&disk.read(COPIES[0], 0, 1)?[..], &disk.read(COPIES[1], 0, 1)?[..]) {
+                    ([one], [other]) if one == other && *one > record::VERSION => Error::Version(*one),
+                    _ => Error::Manifest,
+                });
+            }
+        };
+        // After a failed sync a copy may be sound in the page cache only, so the one relied on is kept
+        // untouched until the other is durable.
+        let first = if files.generation == 0 { 0 } else { 1 - newest };
+        files.generation += 1;
+        for copy in [first, 1 - first] {
+            files.write(disk, COPIES[copy])?;
+            disk.sync_folder()?;
+        }
+        Ok(files)
+    }
+
+    pub fn save(&mut self, disk: &mut impl Disk) -> io::Result<()> {
+        self.generation += 1;
+        COPIES.iter().try_for_each(|copy| self.write(disk, copy))
+    }
+
+    fn write(&self, disk: &mut impl Disk, copy: &str) -> io::Result<()> {
+        record::write(disk, copy, 0, self.generation, &self.manifest.encode_to_vec())?;
+        disk.sync(copy)
+    }
+}
+
+/// Reads one copy. A sound one is synced, since a killed process may have left it in the page cache.
+fn read(disk: &mut impl Disk, copy: &str) -> io::Result<Option<ManifestFiles>> {
+    let Some((header, payload)) = record::read(disk, copy, 0)? else { return Ok(None) };
+    disk.sync(copy)?;
+    let manifest = Manifest::decode(payload).ok().filter(is_consistent);
+    Ok(manifest.map(|manifest| ManifestFiles { manifest, generation: header.index }))
+}
+
+fn is_consistent(manifest: &Manifest) -> bool {
+    let base = manifest.base.unwrap_or_default();
+    let positions = || std::iter::once(&base).chain(&manifest.term_starts);
+    manifest.synced >= base.index
+        && positions().zip(positions().skip(1)).all(|(a, b)| a.index < b.index && a.term < b.term)
+}
