@@ -1,0 +1,92 @@
+//! Runs an application's handlers in batched transactions.
+//!
+//! An [`Engine`] takes [`Command`]s and gives [`Event`]s. It does no I/O, reads no clock, and knows nothing
+//! of Raft: it is told to apply committed transactions, or to lead and produce its own.
+//!
+//! While it leads it runs ahead of the commit. So every event names the transaction that it depends on,
+//! and the engine's owner lets nothing out before that transaction has committed.
+
+mod app;
+mod batch;
+mod consumers;
+mod engine;
+mod error;
+mod failure;
+mod idempotency;
+mod inputs;
+mod messages;
+mod panics;
+mod rerun;
+mod row;
+mod schema;
+mod sources;
+mod state;
+mod store;
+mod tx;
+
+use std::time::Duration;
+
+pub use app::App;
+pub use engine::Engine;
+pub use error::{Error, Result, fail, reject};
+pub use failure::Action;
+pub use messages::{Caller, Command, Event, EventKind, Request, Response, Subscribed};
+pub use panics::capture_handler_panics;
+pub use rerun::Rerun;
+pub use tx::{Channel, Table, Tx};
+
+/// How an [`Engine`] behaves.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// The name of the node that the engine runs on.
+    pub node: String,
+    /// What to do when an input fails.
+    pub on_failure: Action,
+    /// The sizes and times to keep to.
+    pub limits: Limits,
+}
+
+/// The sizes and times that an [`Engine`] keeps to.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// A batch is closed at this many inputs.
+    pub batch_inputs_max: usize,
+    /// A batch is closed once it is this large.
+    pub batch_bytes_max: usize,
+    /// How many batches the engine may run ahead of the commit.
+    pub batches_ahead_max: usize,
+    /// A larger input is refused.
+    pub input_bytes_max: usize,
+    /// An input whose writes, outputs and reply are larger than this fails.
+    pub effect_bytes_max: usize,
+    /// How many answers a sender may leave unconfirmed.
+    pub unconfirmed_max: u64,
+    /// How long an idempotency key holds, and an idle anonymous source stays.
+    pub memory_window: Duration,
+    /// Inputs with a new idempotency key are pushed back while the keys remembered take this much.
+    pub keys_bytes_max: u64,
+    /// The parts that each table is kept in. Growing or scanning one part is the longest pause.
+    pub shards: usize,
+    /// The size of one piece of a scan.
+    pub piece_bytes: usize,
+    /// How many scans clients may have open. Each keeps the old value of rows that change under it.
+    pub scans_max: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits {
+            batch_inputs_max: 8192,
+            batch_bytes_max: 1 << 20,
+            batches_ahead_max: 3,
+            input_bytes_max: 1 << 20,
+            effect_bytes_max: 16 << 20,
+            unconfirmed_max: 1 << 20,
+            memory_window: Duration::from_secs(24 * 60 * 60),
+            keys_bytes_max: 1 << 30,
+            shards: 1024,
+            piece_bytes: 256 << 10,
+            scans_max: 8,
+        }
+    }
+}

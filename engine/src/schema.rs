@@ -1,0 +1,97 @@
+//! Gives an application's tables, channels and types their ids in the catalog.
+
+use std::cell::RefCell;
+
+use prost::Message;
+use prost_types::{DescriptorProto, FileDescriptorSet};
+use twinlog_proto::Catalog;
+
+use crate::{App, Limits};
+
+/// A catalog that covers an application, with quick ways from names to ids.
+pub(crate) struct Schema {
+    pub catalog: Catalog,
+    tables: Vec<(&'static str, u32)>,
+    channels: Vec<(&'static str, u32)>,
+    /// The types used so far. An application has many, and sends few.
+    messages: RefCell<Vec<(&'static str, u32)>>,
+}
+
+impl Schema {
+    /// Adds to `catalog` what `app` declares. Ids stay, so that old transactions can still be decoded.
+    pub fn new(app: &App, limits: &Limits, mut catalog: Catalog) -> Schema {
+        let mut files = FileDescriptorSet::decode(catalog.descriptors.clone()).unwrap_or_default();
+        for descriptors in &app.descriptors {
+            for file in FileDescriptorSet::decode(*descriptors).expect("descriptors are generated").file {
+                add_types(file.package(), &file.message_type, &mut catalog.types);
+                let place = place_of(&mut files.file, |known| known.name == file.name);
+                files.file[place as usize] = file;
+            }
+        }
+        catalog.descriptors = files.encode_to_vec().into();
+        catalog.application.clone_from(&app.name);
+        catalog.input_bytes_max = limits.input_bytes_max as u64;
+        let handled = app.routes.iter().filter(|route| route.has_handler());
+        catalog.inputs = handled.map(|route| route.input().into()).collect();
+
+        let tables = app.tables.iter().map(|(name, info)| {
+            let id = place_of(&mut catalog.tables, |known| known.name == *name);
+            catalog.tables[id as usize].clone_from(info);
+            (*name, id)
+        });
+        let tables = tables.collect();
+        let channels =
+            app.channels.iter().map(|name| (*name, add_name(&mut catalog.channels, name))).collect();
+        Schema { catalog, tables, channels, messages: RefCell::default() }
+    }
+
+    #[inline]
+    pub fn table(&self, name: &'static str) -> u32 {
+        find(&self.tables, name).unwrap_or_else(|| panic!("table {name} is not declared with App::table"))
+    }
+
+    #[inline]
+    pub fn channel(&self, name: &'static str) -> u32 {
+        find(&self.channels, name)
+            .unwrap_or_else(|| panic!("channel {name} is not declared with App::channel"))
+    }
+
+    #[inline]
+    pub fn message(&self, name: &'static str) -> u32 {
+        let mut used = self.messages.borrow_mut();
+        find(&used, name).unwrap_or_else(|| {
+            let id = self.catalog.type_id(name);
+            let id = id.unwrap_or_else(|| panic!("{name} is in no .proto file of this application"));
+            used.push((name, id));
+            id
+        })
+    }
+}
+
+#[inline]
+fn find(ids: &[(&'static str, u32)], name: &'static str) -> Option<u32> {
+    ids.iter().find(|(known, _)| std::ptr::eq(*known, name) || *known == name).map(|(_, id)| *id)
+}
+
+/// The place of the item that `is_it`, or of a new one at the end.
+fn place_of<T: Default>(items: &mut Vec<T>, is_it: impl Fn(&T) -> bool) -> u32 {
+    items.iter().position(is_it).unwrap_or_else(|| {
+        items.push(T::default());
+        items.len() - 1
+    }) as u32
+}
+
+fn add_name(names: &mut Vec<String>, name: &str) -> u32 {
+    let place = place_of(names, |known| known == name);
+    names[place as usize] = name.into();
+    place
+}
+
+fn add_types(scope: &str, messages: &[DescriptorProto], types: &mut Vec<String>) {
+    for message in messages {
+        let name = format!("{scope}.{}", message.name());
+        let name = name.trim_start_matches('.');
+        add_name(types, name);
+        add_types(name, &message.nested_type, types);
+    }
+}
