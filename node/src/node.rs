@@ -1,0 +1,204 @@
+//! The node's events, and the order in which it acts on them.
+
+use std::collections::VecDeque;
+
+use twinlog_engine::Command;
+use twinlog_proto::{Failure, Fitness, Leadership};
+use twinlog_replication::{self as replication, Replica, SILENCE_TICKS};
+use twinlog_txlog::{LogDone, LogJob, Recovered, Usage};
+
+use crate::{
+    Effect, Event, Fatal, Notice, Settings, calls::Calls, driving::Drive, snapshots::Snapshots,
+    transfer::Transfers,
+};
+
+/// A node is caught up while its engine is at most this many transactions behind the commit.
+const LAG_MAX: u64 = 64;
+
+/// One node of a cluster.
+///
+/// Give it every waiting event with [`handle`](Self::handle), call [`advance`](Self::advance), and carry
+/// out what [`poll`](Self::poll) returns.
+pub struct Node {
+    pub(crate) settings: Settings,
+    pub(crate) replica: Replica,
+    pub(crate) drive: Drive,
+    pub(crate) calls: Calls,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) transfers: Transfers,
+    /// The failure that has stopped the engine.
+    pub(crate) stop: Option<Failure>,
+    pub(crate) is_leaving: bool,
+    pub(crate) usage: Option<Usage>,
+    pub(crate) leadership: Leadership,
+    pub(crate) ticks: u64,
+    effects: VecDeque<Effect>,
+}
+
+impl Node {
+    /// A node that starts from what its log held. `seed` must differ from one start to the next.
+    pub fn new(mut recovered: Recovered, settings: Settings, seed: u64) -> Node {
+        let cut = recovered.cut.take();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut node = Node {
+            settings,
+            replica: Replica::new(recovered, settings.replication, random.u64(..)),
+            drive: Drive::default(),
+            calls: Calls::default(),
+            snapshots: Snapshots::default(),
+            transfers: Transfers::new(random),
+            stop: None,
+            is_leaving: false,
+            usage: None,
+            leadership: Leadership::default(),
+            ticks: 0,
+            effects: VecDeque::new(),
+        };
+        cut.into_iter().for_each(|place| node.notice(Notice::CutTail(place)));
+        if !node.replica.is_witness() {
+            node.load_snapshot();
+            node.emit(Effect::Log(LogJob::Measure));
+        }
+        node
+    }
+
+    /// Takes note of an event.
+    pub fn handle(&mut self, event: Event) {
+        match event {
+            Event::Tick => self.tick(),
+            Event::Frame(frame) => {
+                self.replica
+                    .receive(frame)
+                    .into_iter()
+                    .for_each(|(from, body)| self.on_transfer_message(from, body));
+            }
+            Event::Connected(peer) => self.replica.on_connected(peer),
+            Event::Closed(peer) => self.replica.on_closed(peer),
+            Event::Engine(event) => self.on_engine(event),
+            Event::Log(LogDone::Measured(usage)) => self.housekeep(usage),
+            Event::Log(done) => self.replica.on_log(done),
+            Event::Snapshot(done) => self.on_snapshot(done),
+            Event::Call(ticket, call) => self.on_call(ticket, call),
+            Event::Hangup(ticket) => self.on_hangup(ticket),
+            Event::Leave => self.is_leaving = true,
+        }
+    }
+
+    /// Acts on all that has happened since the last call.
+    pub fn advance(&mut self) {
+        self.replica.advance();
+        if !self.replica.is_witness() {
+            self.check_state();
+            self.drive_engine();
+            self.release_held();
+            self.serve_calls();
+            if !self.can_run() && self.is_drained() {
+                self.replica.pass_lead();
+            }
+            let fitness = Fitness {
+                can_run: self.can_run(),
+                caught_up: self.is_caught_up(),
+                disk_low: self.is_disk_low(),
+                has_state: self.snapshots.has_state(),
+            };
+            self.replica.set_fitness(fitness);
+            self.replica.advance();
+            self.announce_leadership();
+        }
+    }
+
+    /// The next thing to be done.
+    pub fn poll(&mut self) -> Option<Effect> {
+        let replication = self.replica.poll().map(|effect| match effect {
+            replication::Effect::Send(to, frame) => Effect::Send(to, frame),
+            replication::Effect::Log(job) => Effect::Log(job),
+            replication::Effect::Notice(notice) => Effect::Notice(Notice::Replication(notice)),
+            replication::Effect::Fatal(fatal) => Effect::Fatal(Fatal::Replication(fatal)),
+        });
+        replication.or_else(|| self.effects.pop_front())
+    }
+
+    /// Whether the node was told to leave, and has handed over or has nobody to hand over to.
+    pub fn has_left(&self) -> bool {
+        self.is_leaving && (!self.replica.is_leader() || !self.replica.has_heir() && self.is_drained())
+    }
+
+    pub(crate) fn emit(&mut self, effect: Effect) {
+        self.effects.push_back(effect);
+    }
+
+    pub(crate) fn notice(&mut self, notice: Notice) {
+        self.emit(Effect::Notice(notice));
+    }
+
+    pub(crate) fn command(&mut self, command: Command) {
+        self.emit(Effect::Engine(command));
+    }
+
+    pub(crate) fn can_run(&self) -> bool {
+        self.snapshots.has_state() && self.stop.is_none() && !self.is_leaving
+    }
+
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.snapshots.has_state()
+            && self.replica.is_caught_up()
+            && self.drive.fed + LAG_MAX >= self.replica.commit()
+    }
+
+    pub(crate) fn is_disk_low(&self) -> bool {
+        self.usage
+            .is_some_and(|usage| usage.free_bytes < self.settings.disk_reserve_bytes + self.snapshots.bytes)
+    }
+
+    /// Why inputs are pushed back although the engine could run them.
+    pub(crate) fn pressure(&self) -> Option<String> {
+        let low = self.is_disk_low().then_some(self.replica.state().name.as_str());
+        if let Some(name) = low.or(self.replica.peer_with_low_disk()) {
+            Some(format!("{name}'s disk is below its reserve"))
+        } else if self.settings.needs_two_copies && !self.replica.has_second_copy() {
+            Some("min_copies is 2, and no other data node is keeping up".into())
+        } else {
+            self.is_leaving.then(|| "the node is shutting down".into())
+        }
+    }
+
+    /// Whether all that is in the log has committed and been answered.
+    fn is_drained(&self) -> bool {
+        self.replica.commit() == self.replica.terms().last().index && self.drive.holds_nothing()
+    }
+
+    fn tick(&mut self) {
+        self.ticks += 1;
+        self.replica.tick();
+        if !self.replica.is_witness() {
+            self.tick_transfers();
+            if self.ticks.is_multiple_of(SILENCE_TICKS.into()) {
+                self.emit(Effect::Log(LogJob::Measure));
+            }
+        }
+    }
+
+    fn housekeep(&mut self, usage: Usage) {
+        let was_low = self.is_disk_low();
+        self.usage = Some(usage);
+        if self.is_disk_low() && !was_low {
+            self.notice(Notice::DiskLow);
+        }
+        if self.drive.leading.is_some() {
+            self.command(Command::Housekeep(usage.surplus_to.min(self.replica.commit())));
+        }
+        self.replica.trim(self.drive.totals.kept_after.min(self.snapshots.txn));
+        self.take_snapshot_if_due();
+    }
+
+    fn announce_leadership(&mut self) {
+        let leadership = Leadership {
+            term: self.drive.leading.unwrap_or(0),
+            accepting: self.drive.leading.is_some() && self.can_run() && self.pressure().is_none(),
+            timeline: self.replica.state().timelines.len() as u64,
+        };
+        if std::mem::replace(&mut self.leadership, leadership) != leadership {
+            self.emit(Effect::Leadership(leadership));
+        }
+    }
+}
