@@ -1,0 +1,270 @@
+//! Messages and keys as JSON, by the descriptors that travel in the log.
+
+use prost::{Message as _, encoding};
+use prost_reflect::{
+    DescriptorPool, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage,
+    SerializeOptions,
+};
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
+use twinlog_proto::{Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed};
+
+use crate::{Error, Output};
+
+const JSON: SerializeOptions = SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false);
+
+/// Decodes and encodes any of a cluster's messages, without the application's code.
+///
+/// Messages follow the Protobuf JSON mapping, with the field names of the `.proto` file and with zero values
+/// written out.
+#[derive(Clone)]
+pub struct Codec {
+    catalog: Catalog,
+    pool: DescriptorPool,
+}
+
+/// A name, key or message that does not fit the cluster's catalog.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum CodecError {
+    /// Nothing has this name.
+    #[error("{0}")]
+    Unknown(String),
+    /// The text does not fit.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// A message that serializes as JSON.
+enum Decoded {
+    Message(DynamicMessage),
+    Other(Value),
+}
+
+impl Serialize for Decoded {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Decoded::Message(message) => message.serialize_with_options(serializer, &JSON),
+            Decoded::Other(value) => value.serialize(serializer),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct OutputLine<'a, M> {
+    timeline: u64,
+    seq: u64,
+    txn: u64,
+    r#type: &'a str,
+    message: M,
+}
+
+#[derive(Serialize)]
+struct RowLine<M> {
+    txn: u64,
+    key: Value,
+    value: M,
+}
+
+impl Codec {
+    /// A codec for the cluster with this catalog.
+    pub fn new(catalog: Catalog) -> crate::Result<Codec> {
+        let mut pool = DescriptorPool::global();
+        for descriptors in [twinlog_proto::DESCRIPTORS, &catalog.descriptors] {
+            pool.decode_file_descriptor_set(descriptors)
+                .map_err(|error| Error::Undecodable(error.to_string()))?;
+        }
+        Ok(Codec { catalog, pool })
+    }
+
+    /// The catalog.
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    /// The type of input with this full name, or with this short name if that is unique.
+    pub fn input_type(&self, name: &str) -> Result<MessageDescriptor, CodecError> {
+        let inputs = || self.catalog.inputs.iter().map(String::as_str);
+        let exact = inputs().find(|input| *input == name);
+        let matches: Vec<_> = exact
+            .map_or_else(|| inputs().filter(|input| short(input) == name).collect(), |exact| vec![exact]);
+        if matches.len() > 1 {
+            return Err(CodecError::Invalid(format!("{name} could be {}", matches.join(" or "))));
+        }
+        matches.first().and_then(|name| self.pool.get_message_by_name(name)).ok_or_else(|| {
+            let known: Vec<_> = inputs().map(|input| self.display_name(input)).collect();
+            CodecError::Unknown(format!("there is no input type {name}; the types are {}", known.join(", ")))
+        })
+    }
+
+    /// The table with this name.
+    pub fn table(&self, name: &str) -> Result<&TableInfo, CodecError> {
+        self.catalog.tables.iter().find(|table| table.name == name).ok_or_else(|| {
+            let names = self.catalog.tables.iter().map(|table| table.name.as_str());
+            let known: Vec<_> = names.filter(|name| !name.starts_with('$')).collect();
+            CodecError::Unknown(format!("there is no table {name}; the tables are {}", known.join(", ")))
+        })
+    }
+
+    /// The full name of the type with this id.
+    pub fn type_name(&self, id: u32) -> &str {
+        self.catalog.types.get(id as usize).map_or("unknown", String::as_str)
+    }
+
+    /// A type's short name, or its full name where the short one is not unique.
+    pub fn display_name<'a>(&self, name: &'a str) -> &'a str {
+        let is_shared = self.catalog.types.iter().any(|other| other != name && short(other) == short(name));
+        if is_shared { name } else { short(name) }
+    }
+
+    /// Reads one JSON message. An unknown field is an error.
+    pub fn parse(descriptor: &MessageDescriptor, json: &[u8]) -> Result<DynamicMessage, CodecError> {
+        let mut reader = serde_json::Deserializer::from_slice(json);
+        let mut track = serde_path_to_error::Track::new();
+        let tracked = serde_path_to_error::Deserializer::new(&mut reader, &mut track);
+        let message = DynamicMessage::deserialize(descriptor.clone(), tracked);
+        message.and_then(|message| reader.end().map(|()| message)).map_err(|error| {
+            let path = track.path().to_string();
+            CodecError::Invalid(if matches!(&*path, "." | "?") {
+                error.to_string()
+            } else {
+                format!("{path}: {error}")
+            })
+        })
+    }
+
+    /// Encodes a message so that equal messages give equal bytes, as the duplicate check needs.
+    pub fn encode(message: &DynamicMessage) -> Vec<u8> {
+        let mut bytes = message.encode_to_vec();
+        if message.fields().any(|(field, _)| field.kind().as_message().is_some()) {
+            sort_maps(&message.descriptor(), &mut bytes).expect("it has just been encoded");
+        }
+        bytes
+    }
+
+    /// An encoded message, as something to serialize. Bytes that do not decode appear as a list of numbers.
+    pub fn message(&self, type_name: &str, payload: &[u8]) -> impl Serialize + use<> {
+        if type_name == Failure::NAME
+            && let Ok(failure) = Failure::decode(payload)
+        {
+            return Decoded::Other(self.failure(&failure));
+        }
+        self.decode(type_name, payload)
+    }
+
+    fn decode(&self, type_name: &str, payload: &[u8]) -> Decoded {
+        let decoded = self
+            .pool
+            .get_message_by_name(type_name)
+            .and_then(|kind| DynamicMessage::decode(kind, payload).ok());
+        decoded.map_or_else(|| Decoded::Other(json!({ "undecodable": payload })), Decoded::Message)
+    }
+
+    /// A reply or an output from the log, as something to serialize.
+    pub fn typed(&self, message: Typed) -> impl Serialize + use<> {
+        self.message(self.type_name(message.type_id), message.payload)
+    }
+
+    /// A failure, with its input decoded.
+    pub fn failure(&self, failure: &Failure) -> Value {
+        json!({
+            "source": failure.source,
+            "seq": failure.seq,
+            "type": self.display_name(&failure.r#type),
+            "payload": self.decode(&failure.r#type, &failure.payload),
+            "error": failure.error_text(),
+            "node": failure.node,
+            "action": failure.action,
+            "attempt": failure.attempt,
+        })
+    }
+
+    /// Appends `{"timeline","seq","txn","type","message"}` and a line break.
+    pub fn write_output(&self, output: &Output, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        let Output { timeline, seq, txn, ref type_name, ref payload } = *output;
+        let line = OutputLine {
+            timeline,
+            seq,
+            txn,
+            r#type: self.display_name(type_name),
+            message: self.message(type_name, payload),
+        };
+        serde_json::to_writer(&mut *out, &line).map(|()| out.push(b'\n'))
+    }
+
+    /// Appends `{"txn","key","value"}` and a line break.
+    pub fn write_row(
+        &self,
+        table: &TableInfo,
+        txn: u64,
+        (key, value): (&[u8], &[u8]),
+        out: &mut Vec<u8>,
+    ) -> serde_json::Result<()> {
+        let line =
+            RowLine { txn, key: Codec::key(table, key), value: self.message(&table.value_type, value) };
+        serde_json::to_writer(&mut *out, &line).map(|()| out.push(b'\n'))
+    }
+
+    /// A key as JSON: a number or a string, or a list of them for a tuple.
+    pub fn key(table: &TableInfo, mut key: &[u8]) -> Value {
+        let parts = table.key().map(|part| match part {
+            KeyPart::Unsigned => <u64 as Key>::decode(&mut key).map(Value::from),
+            KeyPart::Signed => <i64 as Key>::decode(&mut key).map(Value::from),
+            KeyPart::Text => <String as Key>::decode(&mut key).map(Value::from),
+        });
+        let mut parts: Vec<Value> = parts.map(Result::unwrap_or_default).collect();
+        if parts.len() == 1 { parts.remove(0) } else { parts.into() }
+    }
+
+    /// Encodes a key as people type it: the number or the text itself, or a JSON list for a tuple.
+    pub fn parse_key(table: &TableInfo, text: &str) -> Result<Vec<u8>, CodecError> {
+        let parts: Option<Vec<String>> = match table.key.len() {
+            1 => Some(vec![text.into()]),
+            _ => serde_json::from_str::<Vec<Value>>(text).ok().map(|parts| {
+                parts.iter().map(|part| part.as_str().map_or_else(|| part.to_string(), Into::into)).collect()
+            }),
+        };
+        let encode = |(kind, part): (KeyPart, String)| match kind {
+            KeyPart::Unsigned => Some(part.parse::<u64>().ok()?.to_bytes()),
+            KeyPart::Signed => Some(part.parse::<i64>().ok()?.to_bytes()),
+            KeyPart::Text => Some(part.to_bytes()),
+        };
+        let parts = parts.filter(|parts| parts.len() == table.key.len());
+        let encoded = parts.and_then(|parts| table.key().zip(parts).map(encode).collect::<Option<Vec<_>>>());
+        encoded.map(|parts| parts.concat()).ok_or_else(|| {
+            let kinds = table.key().map(|part| match part {
+                KeyPart::Unsigned => "a whole number from 0",
+                KeyPart::Signed => "a whole number",
+                KeyPart::Text => "text",
+            });
+            let kinds = kinds.collect::<Vec<_>>().join(", ");
+            let shape = if table.key.len() == 1 { kinds } else { format!("a JSON list: [{kinds}]") };
+            CodecError::Invalid(format!("{text} is no key of table {}, whose keys are {shape}", table.name))
+        })
+    }
+}
+
+/// Puts the entries of every map in an encoded message in order. They come in that of a hash table.
+fn sort_maps(descriptor: &MessageDescriptor, bytes: &mut [u8]) -> Result<(), prost::DecodeError> {
+    let (mut fields, mut rest) = (Vec::new(), &*bytes);
+    while !rest.is_empty() {
+        let start = rest;
+        let (number, wire_type) = encoding::decode_key(&mut rest)?;
+        let mut content = rest;
+        encoding::skip_field(wire_type, number, &mut rest, encoding::DecodeContext::default())?;
+        let (field, mut encoded) = (descriptor.get_field(number), start[..start.len() - rest.len()].to_vec());
+        if let Some(Kind::Message(inner)) =
+            field.as_ref().filter(|field| !field.is_group()).map(FieldDescriptor::kind)
+        {
+            let content_start = encoded.len() - encoding::decode_length_delimiter(&mut content)?;
+            sort_maps(&inner, &mut encoded[content_start..])?;
+        }
+        fields.push((field.filter(FieldDescriptor::is_map).map(|_| number), encoded));
+    }
+    fields.chunk_by_mut(|a, b| a.0.is_some() && a.0 == b.0).for_each(<[_]>::sort);
+    bytes.copy_from_slice(&fields.into_iter().flat_map(|(_, encoded)| encoded).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn short(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
+}

@@ -1,0 +1,9 @@
+//! The client's logic, without sockets or clocks, so that the simulator runs it as it is.
+
+mod inbox;
+mod outbox;
+mod receipt;
+
+pub use inbox::{Inbox, Output};
+pub use outbox::{Outbox, Window};
+pub use receipt::{Answer, Receipt};

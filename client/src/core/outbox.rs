@@ -1,0 +1,208 @@
+//! A producer's unanswered inputs: numbering, framing, resending and confirming.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use bytes::Bytes;
+use twinlog_proto::{
+    Answers, Inputs, Open, Opened, Seen,
+    packed::{self, Input, Malformed, Packed},
+};
+
+use super::receipt::{Answer, Board, Receipt, Slot};
+use crate::Error;
+
+const FRAME_INPUTS_MAX: usize = 4096;
+const FRAME_BYTES_MAX: usize = 256 << 10;
+
+/// How much a producer may have unanswered.
+#[derive(Debug, Clone, Copy)]
+pub struct Window {
+    /// The number of inputs.
+    pub inputs: usize,
+    /// Their size.
+    pub bytes: usize,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Window { inputs: 1 << 16, bytes: 16 << 20 }
+    }
+}
+
+/// The inputs that one producer has numbered and that are not all answered.
+pub struct Outbox {
+    open: Open,
+    window: Window,
+    next_seq: u64,
+    frames: VecDeque<Frame>,
+    /// How many of the frames the present connection has been given.
+    sent: usize,
+    /// Their size, and that of those not yet sent.
+    bytes: usize,
+    /// The inputs of the last frame, while that is still growing.
+    growing: Vec<u8>,
+}
+
+struct Frame {
+    first_seq: u64,
+    count: usize,
+    unanswered: usize,
+    types: Vec<String>,
+    /// Empty while the frame is growing.
+    packed: Bytes,
+    board: Arc<Board>,
+}
+
+impl Outbox {
+    /// An outbox for a source, or for an anonymous one if the name is empty. `owner` must be random.
+    pub fn new(source: &str, owner: u64, window: Window) -> Outbox {
+        let open = Open { source: source.into(), owner, seen: None };
+        Outbox { open, window, next_seq: 1, frames: VecDeque::new(), sent: 0, bytes: 0, growing: Vec::new() }
+    }
+
+    /// The first request of a new connection. All that is unanswered will be sent again.
+    pub fn reconnect(&mut self) -> Open {
+        self.sent = 0;
+        self.open.clone()
+    }
+
+    /// Takes the response to [`reconnect`](Self::reconnect). The first one decides where numbering starts.
+    pub fn on_opened(&mut self, opened: &Opened) {
+        if self.open.seen.is_none() {
+            self.open.source.clone_from(&opened.name);
+            self.next_seq = opened.source.as_ref().map_or(0, |source| source.floor) + 1;
+        }
+        self.open.seen = Some(opened.seen.unwrap_or_default());
+    }
+
+    /// The number that the next input gets.
+    pub fn next_seq(&self) -> u64 {
+        self.next_seq
+    }
+
+    /// Goes back to an earlier number. Returns false if that is no earlier number, or inputs are unanswered.
+    pub fn rewind(&mut self, seq: u64) -> bool {
+        let may = self.is_empty() && (1..=self.next_seq).contains(&seq);
+        self.next_seq = if may { seq } else { self.next_seq };
+        may
+    }
+
+    /// Whether every input is answered.
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty()
+    }
+
+    /// Whether the window has room for another input.
+    pub fn has_room(&self) -> bool {
+        ((self.next_seq - self.confirmed() - 1) as usize) < self.window.inputs
+            && self.bytes < self.window.bytes
+    }
+
+    /// Whether the last input filled a frame.
+    pub fn has_just_filled_a_frame(&self) -> bool {
+        self.growing.is_empty()
+    }
+
+    /// Numbers an input. `key` is its idempotency key, or empty.
+    pub fn push(&mut self, type_name: &str, key: &str, payload: &[u8]) -> Receipt {
+        if self.growing.is_empty() {
+            let (first_seq, board) = (self.next_seq, Arc::default());
+            self.frames.push_back(Frame {
+                first_seq,
+                count: 0,
+                unanswered: 0,
+                types: Vec::new(),
+                packed: Bytes::new(),
+                board,
+            });
+        }
+        let frame = self.frames.back_mut().expect("a frame is growing");
+        let type_id = frame.types.iter().position(|known| known == type_name).unwrap_or_else(|| {
+            frame.types.push(type_name.into());
+            frame.types.len() - 1
+        }) as u32;
+        let before = self.growing.len();
+        Input { type_id, key, payload }.pack(&mut self.growing);
+        self.bytes += self.growing.len() - before;
+        let receipt = Receipt { board: frame.board.clone(), place: frame.count };
+        (frame.count, frame.unanswered, self.next_seq) =
+            (frame.count + 1, frame.unanswered + 1, self.next_seq + 1);
+        if frame.count == FRAME_INPUTS_MAX || self.growing.len() >= FRAME_BYTES_MAX {
+            self.seal();
+        }
+        receipt
+    }
+
+    fn seal(&mut self) {
+        if let Some(frame) = self.frames.back_mut().filter(|frame| frame.packed.is_empty()) {
+            frame.packed = Bytes::copy_from_slice(&self.growing);
+            self.growing.clear();
+        }
+    }
+
+    /// The next frame for the present connection. It holds all that has gathered since the last one.
+    pub fn next_frame(&mut self) -> Option<Inputs> {
+        if self.sent + 1 == self.frames.len() {
+            self.seal();
+        }
+        let Frame { first_seq, types, packed, .. } = self.frames.get(self.sent)?;
+        self.sent += 1;
+        Some(Inputs {
+            first_seq: *first_seq,
+            confirmed: self.confirmed(),
+            types: types.clone(),
+            inputs: packed.clone(),
+        })
+    }
+
+    /// A frame without inputs, which lets the cluster forget the answers received.
+    pub fn confirmation(&self) -> Inputs {
+        Inputs { first_seq: self.next_seq, confirmed: self.confirmed(), ..Inputs::default() }
+    }
+
+    fn confirmed(&self) -> u64 {
+        self.frames.front().map_or(self.next_seq, |frame| frame.first_seq) - 1
+    }
+
+    /// Posts answers, which may come out of order or twice, but all belong to one frame. Returns whether
+    /// any of them is news.
+    pub fn on_answers(&mut self, answers: &Answers) -> Result<bool, Malformed> {
+        let after = self.frames.partition_point(|frame| frame.first_seq <= answers.first_seq);
+        let Some(frame) = after.checked_sub(1).map(|place| &mut self.frames[place]) else { return Ok(false) };
+        let unanswered = frame.unanswered;
+        let mut posted = frame.board.lock();
+        posted.slots.resize(frame.count, Slot::Waiting);
+        let mut rest = &answers.answers[..];
+        let slots = posted.slots.iter_mut().skip((answers.first_seq - frame.first_seq) as usize);
+        for (seq, slot) in (answers.first_seq..).zip(slots).take(answers.count as usize) {
+            let start = answers.answers.len() - rest.len();
+            let packed::Answer { outcome, first_txn, .. } = packed::Answer::unpack(&mut rest)?;
+            if let Slot::Waiting = slot {
+                let packed = answers.answers.slice(start..answers.answers.len() - rest.len());
+                *slot =
+                    Slot::Answered(Answer { seq, txn: first_txn.unwrap_or(answers.txn), outcome, packed });
+                frame.unanswered -= 1;
+            }
+        }
+        posted.wake();
+        drop(posted);
+        let is_news = frame.unanswered < unanswered;
+
+        self.open.seen.iter_mut().for_each(|Seen { txn, .. }| *txn = answers.txn.max(*txn));
+        while let Some(frame) =
+            self.frames.pop_front_if(|frame| frame.unanswered == 0 && !frame.packed.is_empty())
+        {
+            (self.sent, self.bytes) = (self.sent.saturating_sub(1), self.bytes - frame.packed.len());
+        }
+        Ok(is_news)
+    }
+
+    /// Ends the wait of every unanswered input.
+    pub fn fail(&mut self, error: &Error) {
+        for frame in &self.frames {
+            let mut posted = frame.board.lock();
+            posted.failure = Some(error.clone());
+            posted.wake();
+        }
+    }
+}
