@@ -1,0 +1,212 @@
+//! `twinlog.toml`.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use twinlog_engine::{Action, Limits};
+use twinlog_node::SILENCE_TICKS;
+use twinlog_proto::Member;
+use twinlog_txlog::LogLimits;
+
+/// The settings of a cluster. Every node reads the same ones.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    /// The folder that holds the file.
+    #[serde(skip)]
+    pub folder: PathBuf,
+    /// The application's name.
+    pub app: String,
+    /// What to do when an input fails.
+    pub on_failure: Action,
+    /// With 2, nothing is answered from one disk alone, even while the other data node is down.
+    pub min_copies: u8,
+    /// A larger input is refused.
+    pub max_input_size: ByteSize,
+    /// At least this much of the log is kept.
+    pub retain: ByteSize,
+    /// Inputs are refused while a data node's disk has less than this, plus room for a snapshot.
+    pub disk_reserve: ByteSize,
+    /// A node that is silent for this long is taken for dead.
+    #[serde(with = "humantime_serde")]
+    pub silence_timeout: Duration,
+    /// The nodes.
+    #[serde(rename = "node")]
+    pub nodes: Vec<NodeConfig>,
+}
+
+/// One node of a cluster.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeConfig {
+    /// Its name.
+    pub name: String,
+    /// Where it serves clients.
+    pub listen: SocketAddr,
+    /// Where it hears the other nodes.
+    pub peer: SocketAddr,
+    /// Its folder, if that is not `data/NAME`.
+    pub data: Option<PathBuf>,
+    /// Whether it only votes.
+    #[serde(default)]
+    pub witness: bool,
+}
+
+/// Settings that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub struct ConfigError {
+    path: PathBuf,
+    cause: String,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Config {
+            folder: PathBuf::new(),
+            app: String::new(),
+            on_failure: Action::default(),
+            min_copies: 1,
+            max_input_size: ByteSize(Limits::default().input_bytes_max as u64),
+            retain: ByteSize(LogLimits::default().retain_bytes),
+            disk_reserve: ByteSize(twinlog_node::Settings::default().disk_reserve_bytes),
+            silence_timeout: Duration::from_millis(200),
+            nodes: Vec::new(),
+        }
+    }
+}
+
+impl NodeConfig {
+    /// The URL at which clients reach the node.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.listen)
+    }
+}
+
+impl Config {
+    /// The file's name.
+    pub const FILE: &str = "twinlog.toml";
+
+    /// Reads and checks the file in `folder`.
+    pub fn load(folder: &Path) -> Result<Config, ConfigError> {
+        let path = folder.join(Config::FILE);
+        let text = fs::read_to_string(&path).map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => {
+                "there is no such file; name its folder with -C, or make one with init".into()
+            }
+            _ => error.to_string(),
+        });
+        let config = text.and_then(|text| Config::parse(&text));
+        config
+            .map(|config| Config { folder: folder.into(), ..config })
+            .map_err(|cause| ConfigError { path, cause })
+    }
+
+    fn parse(text: &str) -> Result<Config, String> {
+        let config: Config = toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())?;
+        config.check_nodes()?;
+        let data_nodes = config.nodes.iter().filter(|node| !node.witness).count();
+        let rules = [
+            (!config.app.is_empty(), "app must name the application"),
+            (matches!(config.min_copies, 1 | 2), "min_copies is 1 or 2"),
+            (usize::from(config.min_copies) <= data_nodes, "min_copies = 2 needs two data nodes"),
+            ((1..=32 << 20).contains(&config.max_input_size.0), "max_input_size is from 1 B to 32 MiB"),
+            (config.retain >= ByteSize::mib(1), "retain is at least 1 MiB"),
+            (
+                (40..=60_000).contains(&config.silence_timeout.as_millis()),
+                "silence_timeout is from 40ms to 1m",
+            ),
+        ];
+        rules.iter().find(|(holds, _)| !holds).map_or(Ok(config), |(_, rule)| Err((*rule).into()))
+    }
+
+    fn check_nodes(&self) -> Result<(), String> {
+        let witnesses = self.nodes.iter().filter(|node| node.witness).count();
+        if !matches!((self.nodes.len() - witnesses, witnesses), (1..=3, 0) | (2, 1)) {
+            return Err("the [[node]] tables must describe 1, 2 or 3 data nodes, or 2 and a witness".into());
+        }
+        let mut used = BTreeSet::new();
+        for node in &self.nodes {
+            let name = &node.name;
+            if name.is_empty()
+                || !name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
+            {
+                return Err(format!("a node's name is made of letters, digits, - and _, unlike {name:?}"));
+            }
+            if let Some(address) = [node.listen, node.peer]
+                .iter()
+                .find(|address| !address.ip().is_loopback() || address.port() == 0)
+            {
+                return Err(format!(
+                    "node {name} cannot use {address}: without authentication, nodes listen only on fixed loopback ports"
+                ));
+            }
+            let folder = format!("folder {}", self.data_folder(node).display());
+            for thing in [
+                format!("name {name}"),
+                format!("address {}", node.listen),
+                format!("address {}", node.peer),
+                folder,
+            ] {
+                if let Some(thing) = used.replace(thing) {
+                    return Err(format!("the {thing} is used twice"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a node keeps its data.
+    pub fn data_folder(&self, node: &NodeConfig) -> PathBuf {
+        self.folder.join(node.data.clone().unwrap_or_else(|| Path::new("data").join(&node.name)))
+    }
+
+    /// The nodes in the order of their ids, which is that of their names.
+    pub(crate) fn nodes_by_id(&self) -> Vec<&NodeConfig> {
+        let mut nodes: Vec<_> = self.nodes.iter().collect();
+        nodes.sort_by_key(|node| &node.name);
+        nodes
+    }
+
+    pub(crate) fn members(&self) -> Vec<Member> {
+        self.nodes_by_id()
+            .iter()
+            .map(|node| Member { name: node.name.clone(), witness: node.witness })
+            .collect()
+    }
+
+    pub(crate) fn tick(&self) -> Duration {
+        self.silence_timeout / SILENCE_TICKS
+    }
+
+    pub(crate) fn log_limits(&self) -> LogLimits {
+        let limits = LogLimits::default();
+        LogLimits {
+            retain_bytes: self.retain.0,
+            segment_bytes: limits.segment_bytes.min(self.retain.0 / 4),
+            ..limits
+        }
+    }
+
+    pub(crate) fn node_settings(&self) -> twinlog_node::Settings {
+        let settings = twinlog_node::Settings::default();
+        twinlog_node::Settings {
+            needs_two_copies: self.min_copies == 2,
+            disk_reserve_bytes: self.disk_reserve.0,
+            snapshot_every_bytes: settings.snapshot_every_bytes.min(self.retain.0),
+            ..settings
+        }
+    }
+
+    pub(crate) fn engine_settings(&self, me: &NodeConfig) -> twinlog_engine::Settings {
+        let limits = Limits { input_bytes_max: self.max_input_size.0 as usize, ..Limits::default() };
+        twinlog_engine::Settings { node: me.name.clone(), on_failure: self.on_failure, limits }
+    }
+}

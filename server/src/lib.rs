@@ -1,0 +1,97 @@
+//! The shell that runs a node: threads, the disk, sockets, gRPC and HTTP.
+//!
+//! It decides nothing. One thread runs the node and all its sockets; the engine, the log and the snapshot
+//! file have a thread each, so that neither a slow handler nor a slow disk delays a heartbeat.
+
+mod config;
+mod grpc;
+mod http;
+mod hub;
+mod peers;
+mod wire;
+mod workers;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use futures_util::FutureExt;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use tonic::{
+    service::Routes,
+    transport::{Server, server::TcpIncoming},
+};
+use twinlog_engine::{App, Engine};
+use twinlog_node::{Event, Node};
+use twinlog_proto::{Member, NodeState};
+use twinlog_txlog::{Folder, Log, SnapshotFile};
+
+pub use config::{Config, ConfigError, NodeConfig};
+
+use crate::{hub::Hub, workers::Workers};
+
+/// Runs the node `me` of a cluster until it is told to end, or cannot go on.
+pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<()> {
+    twinlog_engine::capture_handler_panics();
+    let told_to_end = told_to_end()?;
+    let (clients, members) = (listen(me.listen).await?, listen(me.peer).await?);
+
+    let path = config.data_folder(me);
+    let in_folder = || format!("in {}", path.display());
+    let folder = Folder::open(&path).with_context(in_folder)?;
+    let Ok(_lock) = folder.lock() else { bail!("another node is running {}", in_folder()) };
+    let fresh = NodeState { name: me.name.clone(), members: config.members(), ..NodeState::default() };
+    let (log, recovered) =
+        Log::open(folder, config.log_limits(), fresh.clone(), fastrand::u64(..)).with_context(in_folder)?;
+    ensure!(
+        (&recovered.state.name, &recovered.state.members) == (&fresh.name, &fresh.members),
+        "{} holds the data of {}, but twinlog.toml describes {}",
+        path.display(),
+        describe(&recovered.state),
+        describe(&fresh),
+    );
+
+    let (hub, handle) = Hub::new(Node::new(recovered, config.node_settings(), fastrand::u64(..)));
+    let engine = Engine::new(Arc::new(app), config.engine_settings(me), fastrand::u64(..));
+    let workers = Workers::spawn(engine, log, SnapshotFile::new(Folder::open(&path)?), &handle)?;
+    let links = peers::connect(config, me, members, &handle);
+    let leave = handle.clone();
+    tokio::spawn(told_to_end.map(move |()| leave.tell(Event::Leave)));
+    let routes = grpc::routes(handle).await?.into_axum_router().merge(http::routes(config));
+    let api = Server::builder()
+        .accept_http1(true)
+        .initial_stream_window_size(2 << 20)
+        .initial_connection_window_size(16 << 20)
+        .max_frame_size(1 << 20)
+        .http2_keepalive_interval(Some(Duration::from_secs(30)))
+        .add_routes(Routes::from(http::guard(routes)))
+        .serve_with_incoming(TcpIncoming::from(clients).with_nodelay(Some(true)));
+    tracing::info!("serving on {}", me.url());
+    tokio::spawn(api);
+    hub.run(config.tick(), workers, links)
+        .await
+        .with_context(|| format!("node {} stopped {}", me.name, in_folder()))
+}
+
+/// Takes over SIGTERM and SIGINT, and returns a future that waits for either.
+pub fn told_to_end() -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+fn describe(state: &NodeState) -> String {
+    let name =
+        |member: &Member| format!("{}{}", member.name, if member.witness { " (a witness)" } else { "" });
+    format!("node {} of {}", state.name, state.members.iter().map(name).collect::<Vec<_>>().join(", "))
+}
