@@ -1,0 +1,298 @@
+//! Dealing faults, and the operator who deals with what only an operator can.
+
+use twinlog_engine::Request;
+use twinlog_node::{Call, Event};
+use twinlog_proto::{Health, Role};
+use twinlog_txlog::{Disk, MemoryDisk};
+
+use crate::{
+    count,
+    machine::{DISK_RESERVE_BYTES, Part},
+    oracle::Verdict,
+    scenario::{Damage, Fault, Layout, Scenario, Step, Target},
+    world::{Happening, MS, Time, World},
+};
+
+pub(crate) struct Faults {
+    /// Every fault dealt so far is over by this time.
+    pub healed_at: Time,
+    /// The node that damage befalls.
+    unlucky: usize,
+    old_copy: Option<MemoryDisk>,
+    /// No fault is dealt until the cluster is healthy after this time. One more might destroy the last copy.
+    calm_after: Option<Time>,
+    /// The node that the operator is about to promote.
+    promoting: Option<usize>,
+}
+
+impl Faults {
+    pub fn new(scenario: &Scenario, random: &mut fastrand::Rng) -> Faults {
+        let has_data = !matches!(scenario.damage, Damage::Wipe | Damage::OldCopy | Damage::RotManifest);
+        let candidates =
+            scenario.layout.members().iter().filter(|member| !(member.witness && has_data)).count();
+        Faults {
+            healed_at: 0,
+            unlucky: random.usize(..candidates),
+            old_copy: None,
+            calm_after: None,
+            promoting: None,
+        }
+    }
+}
+
+impl World<'_> {
+    pub(crate) fn deal(&mut self, step: Step) -> Verdict {
+        if self.faults.calm_after.is_some() {
+            return Ok(());
+        }
+        // A fault is most telling while inputs are in flight.
+        self.send_burst();
+        let head_start = self.random.u64(..3 * MS);
+        self.run_for(head_start)?;
+        let until = self.now + step.for_ms * MS;
+        if step.fault != Fault::Damage {
+            self.inflict(step.fault, self.aim(step.target), until)?;
+            count(&mut self.oracle.report.faults, step.fault);
+        } else if self.damage(until) {
+            count(&mut self.oracle.report.faults, self.scenario.damage);
+        }
+        self.faults.healed_at = self.faults.healed_at.max(until);
+        Ok(())
+    }
+
+    fn aim(&self, target: Target) -> usize {
+        let primary = self.primary().unwrap_or(0);
+        match target {
+            Target::Primary => primary,
+            Target::Backup => usize::from(primary == 0).min(self.machines.len() - 1),
+            Target::Last => self.machines.len() - 1,
+        }
+    }
+
+    fn inflict(&mut self, fault: Fault, node: usize, until: Time) -> Verdict {
+        let other = self.random.usize(..self.machines.len());
+        match fault {
+            Fault::Kill => self.crash_soon(node, until, false),
+            Fault::PowerLoss => self.crash_soon(node, until, true),
+            Fault::Blackout => {
+                for node in 0..self.machines.len() {
+                    let until = self.random.u64(self.now..=until);
+                    self.crash_soon(node, until, true);
+                }
+            }
+            Fault::Terminate if self.machines[node].process.is_some() => {
+                self.machines[node].down_until = until;
+                self.arrive(node, Event::Leave);
+                self.at(self.now + 3000 * MS, Happening::Crash { node, boot: self.machines[node].boot });
+            }
+            Fault::Terminate => {}
+            Fault::Pause => self.stall(node, &[Part::Node, Part::Engine, Part::Log, Part::Snapshots], until),
+            Fault::PauseBackupKillPrimary => self.pause_backup_and_kill_primary()?,
+            Fault::Isolate => {
+                (0..self.machines.len()).for_each(|other| self.cut(&[(node, other), (other, node)], until))
+            }
+            Fault::CutLink => self.cut(&[(node, other), (other, node)], until),
+            Fault::CutLinkOneWay => {
+                self.cut(&[if until.is_multiple_of(2) { (node, other) } else { (other, node) }], until)
+            }
+            Fault::BadNetwork => self.network.bad_until = self.network.bad_until.max(until),
+            Fault::StallDisk => self.stall(node, &[Part::Log, Part::Snapshots], until),
+            Fault::StallEngine => self.stall(node, &[Part::Engine], until),
+            Fault::StallEngineAndIsolate => {
+                self.stall(node, &[Part::Engine], until + 600 * MS);
+                self.inflict(Fault::Isolate, node, until)?;
+                self.faults.healed_at = self.faults.healed_at.max(until + 600 * MS);
+            }
+            Fault::DiskError => self.machines[node].disk.fail_after(Some(self.random.u32(..12))),
+            Fault::DiskFull => {
+                let machine = &mut self.machines[node];
+                machine
+                    .disk
+                    .set_capacity(Some(machine.disk.used_bytes() + self.random.u64(..DISK_RESERVE_BYTES)));
+                machine.full_until = until;
+            }
+            Fault::ClockJump => {
+                self.machines[node].clock =
+                    self.machines[node].clock + self.random.u64(..1_200_000 * MS) - 600_000 * MS
+            }
+            Fault::CutClients => self.cut_clients(node),
+            Fault::RestartSender => self.restart_sender(),
+            Fault::LagConsumer => self.clients.lag_until = until,
+            Fault::Damage => unreachable!("damage has conditions of its own"),
+        }
+        Ok(())
+    }
+
+    /// Crashes a node in the middle of its next few disk operations, or in a moment if it makes none.
+    fn crash_soon(&mut self, node: usize, until: Time, loses_power: bool) {
+        let machine = &mut self.machines[node];
+        (machine.down_until, machine.loses_power) =
+            (machine.down_until.max(until), machine.loses_power || loses_power);
+        machine.disk.fail_after(Some(self.random.u32(..6)));
+        match machine.process.is_some() {
+            true => self.at(self.now + MS, Happening::Crash { node, boot: self.machines[node].boot }),
+            false => self.crash(node),
+        }
+    }
+
+    fn crash_now(&mut self, node: usize, until: Time) {
+        self.machines[node].down_until = self.machines[node].down_until.max(until);
+        self.crash(node);
+    }
+
+    fn stall(&mut self, node: usize, parts: &[Part], until: Time) {
+        parts.iter().for_each(|part| self.machines[node].stalled_until[*part as usize] = until);
+    }
+
+    fn cut(&mut self, links: &[(usize, usize)], until: Time) {
+        links.iter().for_each(|(from, to)| self.network.cut_until[*from][*to] = until);
+    }
+
+    fn is_at_ease(&self) -> bool {
+        self.now > self.faults.healed_at + 500 * MS && self.is_healthy()
+    }
+
+    /// From a protected pair, the backup must take over unaided, however far behind its pause has left it.
+    fn pause_backup_and_kill_primary(&mut self) -> Verdict {
+        let must_take_over = self.is_at_ease() && self.scenario.layout == Layout::PairAndWitness;
+        let (primary, backup) = (self.aim(Target::Primary), self.aim(Target::Backup));
+        self.cut(&[(primary, backup)], self.now + 100 * MS);
+        self.inflict(Fault::Pause, backup, self.now + 100 * MS)?;
+        self.send_burst();
+        self.run_for(80 * MS)?;
+        let is_still_primary = self.primary() == Some(primary);
+        self.crash_now(primary, self.now + 700 * MS);
+        self.faults.healed_at = self.faults.healed_at.max(self.now + 700 * MS);
+        if must_take_over && is_still_primary {
+            let (leading, disk) =
+                (self.oracle.report.reached.get("leading").copied(), self.machines[backup].boot);
+            self.run_for(690 * MS)?;
+            let is_untouched = self.machines.iter().filter(|machine| machine.process.is_some()).count() == 2;
+            if is_untouched
+                && self.machines[backup].boot == disk
+                && self.oracle.report.reached.get("leading").copied() == leading
+            {
+                return Err(
+                    "P9: the primary of a protected pair died, and the backup did not take over".into()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Does the run's kind of damage, if another sound copy exists. Returns whether it did.
+    fn damage(&mut self, until: Time) -> bool {
+        let (node, damage) = (self.faults.unlucky, self.scenario.damage);
+        let synced = self.machines[node].synced;
+        let others = || {
+            self.machines
+                .iter()
+                .enumerate()
+                .filter(|(other, machine)| *other != node && !machine.member.witness)
+        };
+        let has_copy =
+            others().any(|(_, other)| other.synced.term == synced.term && other.synced.index >= synced.index);
+        let has_all = others().all(|(_, other)| other.synced <= synced);
+        let is_protected = self.now > self.faults.healed_at + 2 * MS
+            && self.is_healthy()
+            && self.scenario.layout != Layout::One;
+        let may = is_protected
+            && match damage {
+                Damage::RotLog | Damage::RotTail => has_copy,
+                Damage::RotSnapshot | Damage::OldCopy => self.is_at_ease(),
+                Damage::Promote => has_all,
+                Damage::RotManifest | Damage::Wipe | Damage::WipeInBlackout => true,
+            };
+        if !may {
+            return false;
+        }
+        if damage == Damage::OldCopy && self.faults.old_copy.is_none() {
+            self.faults.old_copy = self.machines[node].disk.copy().ok();
+            return false;
+        }
+        if matches!(damage, Damage::RotTail | Damage::WipeInBlackout | Damage::Promote) {
+            for other in (0..self.machines.len()).filter(|other| *other != node) {
+                let is_first_back = self.machines[other].member.witness && damage != Damage::Promote;
+                self.crash_now(other, if is_first_back { 0 } else { until + 500 * MS });
+            }
+            self.faults.healed_at = until + 500 * MS;
+        }
+        if damage != Damage::RotLog || self.random.bool() {
+            self.crash_now(node, 0);
+        }
+        if matches!(damage, Damage::RotSnapshot | Damage::RotManifest | Damage::OldCopy) {
+            self.faults.calm_after = Some(self.now + 500 * MS);
+        }
+        self.damage_disk(node, damage)
+    }
+
+    fn damage_disk(&mut self, node: usize, damage: Damage) -> bool {
+        match damage {
+            Damage::RotLog | Damage::RotTail => return self.rot(node, "log-", damage == Damage::RotTail),
+            Damage::RotSnapshot => return self.rot(node, "snapshot", false),
+            Damage::RotManifest => return self.rot(node, "manifest", false),
+            Damage::Wipe | Damage::WipeInBlackout => self.machines[node].disk = MemoryDisk::default(),
+            Damage::OldCopy => {
+                self.machines[node].disk = self.faults.old_copy.take().expect("a copy was taken")
+            }
+            Damage::Promote => {
+                let lost = self
+                    .machines
+                    .iter_mut()
+                    .enumerate()
+                    .filter(|(other, machine)| *other != node && !machine.member.witness);
+                lost.for_each(|(_, machine)| machine.disk = MemoryDisk::default());
+                self.faults.promoting = Some(node);
+            }
+        }
+        true
+    }
+
+    fn rot(&mut self, node: usize, prefix: &str, at_the_end: bool) -> bool {
+        let disk = &mut self.machines[node].disk;
+        let mut files = disk.list().expect("listing never fails");
+        files.retain(|file| file.starts_with(prefix));
+        let Some(file) = (if at_the_end { files.pop() } else { self.random.choice(files) }) else {
+            return false;
+        };
+        let bytes = disk.read(&file, 0, u64::MAX).expect("reading never fails");
+        let Some(last) = bytes.iter().rposition(|byte| *byte != 0) else { return false };
+        let offset = if at_the_end { last } else { self.random.usize(..=last) };
+        disk.flip_bit(&file, offset as u64, self.random.u8(..));
+        true
+    }
+
+    /// What an operator would do, after a while.
+    pub(crate) fn operate(&mut self) {
+        if self.faults.calm_after.is_some_and(|after| self.now > after && self.is_healthy()) {
+            self.faults.calm_after = None;
+        }
+        if let Some(node) = self.faults.promoting {
+            self.call_and_forget(node, Call::Promote);
+            self.faults.promoting.take_if(|_| self.machines[node].leadership.term > 0);
+        }
+        if self.random.u8(..4) > 0 {
+            return;
+        }
+        for node in 0..self.machines.len() {
+            let Some(status) = self.machines[node].status().filter(|status| status.role() == Role::Stopped)
+            else {
+                continue;
+            };
+            if status.health() == Health::Halted {
+                self.oracle.reached("halted");
+            }
+            let quarantines = status.health() == Health::Halted && self.random.bool();
+            self.call_and_forget(
+                node,
+                if quarantines { Call::Engine(Request::QuarantineOffenders) } else { Call::Resume },
+            );
+            if !quarantines
+                && self.random.u8(..4) == 0
+                && let Some(primary) = self.primary()
+            {
+                self.call_and_forget(primary, Call::Engine(Request::QuarantineOffenders));
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What one run does. This is what proptest generates and shrinks.
+
+use std::fmt;
+
+use proptest::{collection::vec, prelude::*, sample::select, strategy::Union};
+use twinlog_engine::Action;
+use twinlog_proto::Member;
+
+/// An input that senders draw on.
+#[derive(Debug, Clone)]
+pub(crate) struct Sample {
+    pub type_name: String,
+    pub payload: Vec<u8>,
+    pub text: String,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Scenario {
+    /// Decides every delay and every other small matter of chance.
+    pub seed: u64,
+    pub layout: Layout,
+    pub on_failure: Action,
+    pub needs_two_copies: bool,
+    /// What [`Fault::Damage`] does in this run, always to the same node, so that a sound copy remains.
+    pub damage: Damage,
+    pub samples: Vec<Sample>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layout {
+    PairAndWitness,
+    Pair,
+    Three,
+    One,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Damage {
+    RotLog,
+    /// The last record rots while all nodes are down.
+    RotTail,
+    RotSnapshot,
+    RotManifest,
+    Wipe,
+    /// The folder is lost while all nodes are down.
+    WipeInBlackout,
+    OldCopy,
+    /// All other data nodes are lost for good, and an operator promotes the one that is left.
+    Promote,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Step {
+    /// Since the step before.
+    pub after_ms: u64,
+    pub fault: Fault,
+    pub target: Target,
+    pub for_ms: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Kill,
+    /// The node is told to end, and hands over first.
+    Terminate,
+    PowerLoss,
+    /// All nodes lose power, and come back one by one.
+    Blackout,
+    Pause,
+    /// The backup pauses for less than it takes to be given up on, and the primary is killed meanwhile.
+    PauseBackupKillPrimary,
+    Isolate,
+    CutLink,
+    CutLinkOneWay,
+    /// Frames are lost, delayed, reordered and repeated.
+    BadNetwork,
+    StallDisk,
+    StallEngine,
+    /// The engine stalls while its node is cut off, and goes on only once the node is back.
+    StallEngineAndIsolate,
+    DiskError,
+    DiskFull,
+    ClockJump,
+    CutClients,
+    RestartSender,
+    /// The durable consumer stops reading.
+    LagConsumer,
+    Damage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Target {
+    Primary,
+    Backup,
+    /// The last node, which is the witness if there is one.
+    Last,
+}
+
+impl Scenario {
+    pub fn strategy(
+        inputs: Union<BoxedStrategy<Sample>>,
+        actions: Vec<Action>,
+    ) -> impl Strategy<Value = Scenario> {
+        use {self::Damage::*, Fault::*, Layout::*, Target::*};
+        let layout =
+            select(&[PairAndWitness, PairAndWitness, PairAndWitness, PairAndWitness, Pair, Three, One][..]);
+        let damage =
+            select(&[RotLog, RotTail, RotSnapshot, RotManifest, Wipe, WipeInBlackout, OldCopy, Promote][..]);
+        #[rustfmt::skip]
+        let fault = select(&[
+            Kill, Kill, Kill, Terminate, PowerLoss, PowerLoss, Blackout, Pause, PauseBackupKillPrimary, Isolate,
+            CutLink, CutLinkOneWay, BadNetwork, StallDisk, StallEngine, StallEngineAndIsolate, DiskError, DiskFull,
+            ClockJump, CutClients, RestartSender, LagConsumer, Fault::Damage, Fault::Damage, Fault::Damage,
+        ][..]);
+        let target = select(&[Primary, Primary, Primary, Backup, Last][..]);
+        let milliseconds = || prop_oneof![2 => 0..50u64, 4 => 50..500u64, 1 => 500..1500u64];
+        let step = (milliseconds(), fault, target, milliseconds());
+        let step =
+            step.prop_map(|(after_ms, fault, target, for_ms)| Step { after_ms, fault, target, for_ms });
+        let setup = (any::<u64>().no_shrink(), layout, select(actions), prop::bool::weighted(0.15), damage);
+        (vec(step, 0..24), vec(inputs, 1..60), setup).prop_map(
+            |(steps, samples, (seed, layout, on_failure, two, damage))| Scenario {
+                seed,
+                layout,
+                on_failure,
+                needs_two_copies: two && layout != One,
+                damage,
+                samples,
+                steps,
+            },
+        )
+    }
+}
+
+impl Layout {
+    pub fn members(self) -> Vec<Member> {
+        let names: &[&str] = match self {
+            Layout::PairAndWitness => &["a", "b", "witness"],
+            Layout::Pair => &["a", "b"],
+            Layout::Three => &["a", "b", "c"],
+            Layout::One => &["a"],
+        };
+        names.iter().map(|name| Member { name: (*name).into(), witness: *name == "witness" }).collect()
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let copies = 1 + u8::from(self.needs_two_copies);
+        writeln!(formatter, "  {:?}, on_failure = {}, min_copies = {copies}", self.layout, self.on_failure)?;
+        self.samples
+            .iter()
+            .try_for_each(|sample| writeln!(formatter, "  senders draw on {}", sample.text))?;
+        self.steps.iter().try_for_each(|Step { after_ms, fault, target, for_ms }| match fault {
+            Fault::Damage => writeln!(formatter, "  after {after_ms} ms: {:?}, for {for_ms} ms", self.damage),
+            _ => writeln!(formatter, "  after {after_ms} ms: {fault:?} at {target:?}, for {for_ms} ms"),
+        })
+    }
+}
