@@ -1,0 +1,14 @@
+//! The stock `twinlog` program. It holds the example applications, and can operate any cluster.
+
+mod demo;
+
+use std::process::ExitCode;
+
+use twinlog::Program;
+use twinlog_examples::{drill, ledger, simulation};
+
+fn main() -> ExitCode {
+    twinlog::main(
+        Program::new(ledger::app()).app(drill::app()).workload(simulation::workload).demo(demo::run),
+    )
+}

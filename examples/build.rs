@@ -1,0 +1,5 @@
+//! Compiles the examples' messages.
+
+fn main() -> twinlog_build::Result {
+    twinlog_build::compile(&["proto/ledger.proto"])
+}

@@ -1,0 +1,10 @@
+//! Example twinlog applications.
+
+pub mod drill;
+pub mod ledger;
+pub mod simulation;
+
+#[allow(missing_docs)]
+mod messages {
+    twinlog::include_messages!();
+}

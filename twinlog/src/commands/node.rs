@@ -1,0 +1,37 @@
+//! `node`
+
+use std::{
+    io::{self, IsTerminal},
+    process, thread,
+};
+
+use tracing::Instrument;
+use twinlog_server::Config;
+
+use super::find_node;
+use crate::Program;
+
+#[derive(clap::Args)]
+pub(super) struct Node {
+    /// The node's name in twinlog.toml
+    name: String,
+    /// End when standard input closes, as it does when the process that started this one is killed
+    #[arg(long, hide = true)]
+    with_parent: bool,
+}
+
+impl Node {
+    pub async fn run(self, config: &Config, program: Program) -> anyhow::Result<()> {
+        let ((_, me), app) = (find_node(config, &self.name)?, program.into_app(&config.app)?);
+        let logs = tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
+        // An application may have set up logging of its own.
+        logs.with_target(false).log_internal_errors(false).try_init().ok();
+        if self.with_parent {
+            thread::spawn(|| {
+                io::copy(&mut io::stdin(), &mut io::sink()).ok();
+                process::exit(0);
+            });
+        }
+        twinlog_server::run(app, config, me).instrument(tracing::info_span!("node", name = %me.name)).await
+    }
+}

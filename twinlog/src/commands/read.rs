@@ -1,0 +1,112 @@
+//! `read` and `state`
+
+use twinlog_client::{Codec, Error, Output, Subscription};
+
+use super::Cluster;
+use crate::{output, program::bad_use};
+
+/// A consumer's cursor is moved at least after this many outputs.
+const ACKNOWLEDGE_EVERY: usize = 50_000;
+
+#[derive(clap::Args)]
+pub(super) struct Read {
+    /// The channel's name
+    channel: String,
+    /// Start at this number [default: the oldest kept, or the consumer's cursor]
+    #[arg(long, value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
+    from: Option<u64>,
+    /// Wait for more, instead of ending at the present end
+    #[arg(long)]
+    follow: bool,
+    /// Read as a durable consumer, whose cursor moves past what has been printed
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    consumer: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct State {
+    /// The table's name
+    table: String,
+    /// One row's key: a number, a text, or a JSON list for a tuple
+    #[arg(allow_negative_numbers = true)]
+    key: Option<String>,
+    /// Read this node's own copy, which may lag
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl Read {
+    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
+        let outputs = cluster.client.subscribe(&self.channel).from(self.from.unwrap_or(0));
+        let outputs = outputs.consumer(self.consumer.as_deref().unwrap_or_default());
+        let mut outputs = if self.follow { outputs } else { outputs.until_end() };
+        outputs.connect().await?;
+        let mut codec = cluster.client.codec().await?;
+        loop {
+            match self.print_some(cluster, &mut outputs, &mut codec).await {
+                Ok(true) => {}
+                Ok(false) => return Ok(()),
+                Err(error)
+                    if self.follow && matches!(error.downcast_ref(), Some(Error::Unanswered { .. })) =>
+                {
+                    eprintln!("{error}; still waiting");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Waits for an output, and prints it with those that have come with it. Returns false at the end.
+    async fn print_some(
+        &self,
+        cluster: &Cluster,
+        outputs: &mut Subscription,
+        codec: &mut Codec,
+    ) -> anyhow::Result<bool> {
+        let (mut next, mut last, mut lines) = (outputs.next().await?, None::<Output>, Vec::new());
+        for printed in 1.. {
+            let Some(output) = next else { break };
+            if codec.catalog().type_id(&output.type_name).is_none() {
+                *codec = cluster.client.codec().await?;
+            }
+            codec.write_output(&output, &mut lines)?;
+            output::flush_if_full(&mut lines)?;
+            (last, next) =
+                (Some(output), if printed < ACKNOWLEDGE_EVERY { outputs.try_next()? } else { None });
+        }
+        output::flush(&mut lines)?;
+        if let Some(last) = last.as_ref().filter(|_| self.consumer.is_some()) {
+            outputs.acknowledge(last).await?;
+        }
+        Ok(last.is_some())
+    }
+}
+
+impl State {
+    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
+        let (client, node) =
+            (&cluster.client, self.node.as_deref().map(|name| cluster.node(name)).transpose()?);
+        let codec = match node {
+            Some((_, node)) if node.witness => {
+                return Err(bad_use(format!("{} is a witness, and has no state", node.name)));
+            }
+            Some((node, _)) => client.codec_of(node).await?,
+            None => client.codec().await?,
+        };
+        let table = codec.table(&self.table)?;
+        let key = self.key.as_deref().map(|key| Codec::parse_key(table, key)).transpose()?;
+        let rows = match node {
+            Some((node, _)) => client.rows_of(node, &table.name, key).await?,
+            None => client.rows(&table.name, key).await?,
+        };
+        if let Some(key) = self.key.filter(|_| rows.iter().len() == 0) {
+            eprintln!("table {} has no row {key}", table.name);
+        }
+        let mut lines = Vec::new();
+        for row in rows.iter() {
+            codec.write_row(table, rows.txn, row, &mut lines)?;
+            output::flush_if_full(&mut lines)?;
+        }
+        output::flush(&mut lines)
+    }
+}

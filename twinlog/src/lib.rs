@@ -1,0 +1,48 @@
+//! A replicated transactional event engine.
+//!
+//! You write plain handlers: a message in; state changes and messages out. twinlog runs them in transactions
+//! on a primary, copies each transaction to a backup, and fails over so that every input takes effect once.
+//!
+//! ```ignore
+//! use twinlog::{App, Channel, Result, Table, Tx, reject};
+//!
+//! twinlog::include_messages!(); // what `twinlog_build::compile` made of your .proto files
+//! use ledger::{Account, Deposit, Posted};
+//!
+//! const ACCOUNTS: Table<u64, Account> = Table::new("accounts");
+//! const POSTINGS: Channel<Posted> = Channel::new("postings");
+//!
+//! fn deposit(tx: &mut Tx, input: Deposit) -> Result<Account> {
+//!     let mut account = tx.get(ACCOUNTS, &input.account)?.unwrap_or_default();
+//!     account.balance = account.balance.checked_add(input.amount).ok_or(reject("overflow"))?;
+//!     tx.put(ACCOUNTS, &input.account, &account);
+//!     tx.send(POSTINGS, &Posted { from: 0, to: input.account, amount: input.amount });
+//!     Ok(account)
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     twinlog::main(App::new("ledger").table(ACCOUNTS).channel(POSTINGS).on(deposit))
+//! }
+//! ```
+
+mod commands;
+mod file;
+mod output;
+mod program;
+
+pub use commands::up::NodeProcess;
+pub use program::{Program, main};
+pub use twinlog_client as client;
+pub use twinlog_engine::{Action, App, Channel, Error, Result, Table, Tx, fail, reject};
+pub use twinlog_proto::{Health, Message, NodeStatus, Outcome, Role, key::Key};
+pub use twinlog_server::Config;
+pub use twinlog_sim as sim;
+pub use {proptest, prost, prost_types};
+
+/// Declares one module for each Protobuf package that `twinlog_build::compile` has compiled.
+#[macro_export]
+macro_rules! include_messages {
+    () => {
+        include!(concat!(env!("OUT_DIR"), "/messages.rs"));
+    };
+}
