@@ -146,12 +146,14 @@ impl Client {
         self.on_node(node, |mut rpc| async move { Ok(rpc.promote(Nothing {}).await?.into_inner()) }).await
     }
 
+    /// One node's own view.
+    pub async fn status(&self, node: usize) -> Result<NodeStatus> {
+        self.on_node(node, |mut rpc| async move { Ok(rpc.status(Nothing {}).await?.into_inner()) }).await
+    }
+
     /// Each node's own view, in the order of the URLs.
     pub async fn statuses(&self) -> Vec<Result<NodeStatus>> {
-        let status = |node| {
-            self.on_node(node, |mut rpc| async move { Ok(rpc.status(Nothing {}).await?.into_inner()) })
-        };
-        join_all((0..self.nodes.rpcs.len()).map(status)).await
+        join_all((0..self.nodes.rpcs.len()).map(|node| self.status(node))).await
     }
 
     /// What the present leader last said of itself, if one is known.

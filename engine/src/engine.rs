@@ -64,10 +64,7 @@ impl Engine {
     pub fn handle(&mut self, command: Command) {
         match command {
             Command::Clear => {
-                assert!(
-                    self.desk.is_none() && self.scans.is_empty(),
-                    "an engine follows before it is cleared"
-                );
+                self.follow();
                 (self.state, self.txn) = (State::new(Store::new(self.seed, self.settings.limits.shards)), 0);
             }
             Command::Load(piece) => {
@@ -91,7 +88,10 @@ impl Engine {
                 let oldest = self.ahead.front().map_or(self.state.store.mark(), |(mark, _)| *mark);
                 self.state.store.forget_to(oldest);
             }
-            Command::Follow => self.follow(),
+            Command::Follow => {
+                self.follow();
+                self.emit(EventKind::Totals(self.state.totals.clone()));
+            }
             Command::Call(caller, request) => self.call(caller, request),
             Command::Hangup(caller) => {
                 self.end_scan(caller);
@@ -180,7 +180,6 @@ impl Engine {
         }
         self.desk = None;
         self.epoch += 1;
-        self.emit(EventKind::Totals(self.state.totals.clone()));
     }
 
     fn call(&mut self, caller: Caller, request: Request) {

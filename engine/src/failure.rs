@@ -172,7 +172,8 @@ impl Batch<'_> {
         self.remember_key(&held.idempotency_key, hash, &packed);
         self.state.set_system(HELD, &(source.name.clone(), seq), Some(&held));
 
-        let answers = Answers { first_seq: seq, count: 1, txn: self.txn, answers: packed.into() };
+        let answers =
+            Answers { first_seq: seq, count: 1, txn: self.txn, answers: packed.into(), timeline_id: 0 };
         source.settle(seq, hash);
         source.keep_answers(self.state, &answers);
         answers

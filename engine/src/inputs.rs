@@ -116,7 +116,8 @@ impl<'a> Batch<'a> {
     }
 
     fn answer(&mut self, caller: Caller, first_seq: u64, end_seq: u64, txn: u64, packed: Vec<u8>) -> Answers {
-        let answers = Answers { first_seq, count: end_seq - first_seq, txn, answers: packed.into() };
+        let answers =
+            Answers { first_seq, count: end_seq - first_seq, txn, answers: packed.into(), timeline_id: 0 };
         self.replies.push((caller, Ok(Response::Answers(answers.clone()))));
         answers
     }

@@ -17,7 +17,7 @@ pub enum Caller {
 /// What an engine is told. It must get them in order.
 #[derive(Debug)]
 pub enum Command {
-    /// Forget the whole state, in order to load another.
+    /// Follow, and forget the whole state, in order to load another.
     Clear,
     /// Add a piece of a snapshot to the state.
     Load(Piece),
@@ -88,7 +88,7 @@ pub struct Subscribed {
     pub from_txn: u64,
     /// The present end of the channel.
     pub end_seq: u64,
-    /// The present end of the log.
+    /// The present end of the log. That transaction may still get more outputs.
     pub end_txn: u64,
     /// Message names by type id.
     pub types: Vec<String>,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use twinlog_engine::{Caller, Command, Request, Response};
-use twinlog_proto::{Bug, Denial, DenialKind, LogPage, Opened, Seen, Timeline, planted};
+use twinlog_proto::{Answers, Bug, Denial, DenialKind, LogPage, Opened, Seen, Timeline, planted};
 
 use crate::{Call, Effect, Node, Notice, Reply, Ticket, feed::Feed};
 
@@ -132,7 +132,7 @@ impl Node {
             Ok(Response::Opened(opened)) => {
                 Ok(Reply::Opened(Opened { seen: Some(Seen { timeline_id, txn }), ..opened }))
             }
-            Ok(Response::Answers(answers)) => Ok(Reply::Answers(answers)),
+            Ok(Response::Answers(answers)) => Ok(Reply::Answers(Answers { timeline_id, ..answers })),
             Ok(Response::Piece(piece)) => Ok(Reply::Piece(piece)),
             Ok(Response::Done) => Ok(Reply::Done),
             Ok(Response::Subscribed(subscribed)) => match self.calls.feeds.get_mut(&ticket) {

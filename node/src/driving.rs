@@ -68,12 +68,16 @@ impl Node {
     }
 
     /// Has the engine undo all that is not known to have committed, and sends its callers elsewhere.
-    pub(crate) fn follow(&mut self) {
+    fn follow(&mut self) {
+        self.begin_epoch(Command::Follow);
+    }
+
+    pub(crate) fn begin_epoch(&mut self, command: Command) {
         let drive = &mut self.drive;
         (drive.epoch, drive.leading) = (drive.epoch + 1, None);
         drive.held.clear();
         drive.on_one_disk.clear();
-        self.command(Command::Follow);
+        self.command(command);
         self.turn_callers_away();
         self.transfers.stop_serving();
     }

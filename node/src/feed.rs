@@ -38,7 +38,7 @@ impl Feed {
     pub fn start(&mut self, subscribed: Subscribed, txn: u64, timeline_id: u64) -> Delivery {
         let Subscribed { channel, from_seq, from_txn, end_seq, end_txn, types } = subscribed;
         (self.channel, self.next_seq, self.last_txn) = (channel, from_seq, self.last_txn.max(end_txn));
-        self.next_txn = if from_seq > end_seq { end_txn + 1 } else { self.next_txn.min(txn).max(from_txn) };
+        self.next_txn = if from_seq > end_seq { end_txn } else { self.next_txn.min(txn).max(from_txn) };
         self.search_end = if from_seq > 0 { end_txn } else { 0 };
         Delivery { types, timeline_id, outputs: Vec::new() }
     }

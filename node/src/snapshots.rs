@@ -51,8 +51,7 @@ impl Node {
     }
 
     fn clear_state(&mut self, phase: Phase) {
-        self.follow();
-        self.command(Command::Clear);
+        self.begin_epoch(Command::Clear);
         self.drive.restart_at(0);
         self.snapshots.phase = phase;
     }

@@ -12,7 +12,10 @@ use twinlog_client::{
 };
 use twinlog_engine::Request;
 use twinlog_node::{Call, Reply, Ticket};
-use twinlog_proto::{Catalog, Denial, DenialKind, StateRequest, content_hash, system::ANSWERS};
+use twinlog_proto::{
+    Catalog, Denial, DenialKind, StateRequest, content_hash,
+    system::{ANSWERS, QUARANTINE_CHANNEL},
+};
 
 use crate::{
     model::Model,
@@ -362,13 +365,10 @@ impl World<'_> {
                 }
             }
         }
-        // A number that was quarantined ahead keeps its answer until the numbers before it are used.
-        let is_whole = |settled: &std::collections::BTreeMap<u64, _>| {
-            settled.keys().next_back() == Some(&(settled.len() as u64))
-        };
-        match self.oracle.model.digests[ANSWERS.id as usize] == 0
-            || !self.oracle.model.sources.values().all(is_whole)
-        {
+        // An operator may quarantine an input whose sender has restarted, and will never ask for the answer.
+        let model = &self.oracle.model;
+        let quarantined = model.outputs[QUARANTINE_CHANNEL as usize].len();
+        match model.tables[ANSWERS.id as usize].len() <= quarantined {
             true => Ok(()),
             false => Err("P10: answers are still kept after their senders confirmed them".into()),
         }

@@ -264,6 +264,11 @@ impl World<'_> {
 
     /// What an operator would do, after a while.
     pub(crate) fn operate(&mut self) {
+        let now = self.now;
+        self.machines
+            .iter()
+            .filter(|machine| now >= machine.full_until)
+            .for_each(|machine| machine.disk.set_capacity(None));
         if self.faults.calm_after.is_some_and(|after| self.now > after && self.is_healthy()) {
             self.faults.calm_after = None;
         }

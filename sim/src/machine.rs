@@ -187,7 +187,7 @@ impl World<'_> {
             return Err(format!("P8: {} cannot start: {error}", self.machines[node].member.name));
         };
         self.oracle.reached("stopped_by_disk");
-        self.machines[node].down_until = self.machines[node].down_until.max(self.machines[node].full_until);
+        self.machines[node].down_until = self.machines[node].down_until.max(self.now + 2 * TICK);
         self.crash(node);
         Ok(())
     }
@@ -220,10 +220,7 @@ impl World<'_> {
     }
 
     pub(crate) fn run_part(&mut self, node: usize, part: Part) -> Verdict {
-        let machine = &mut self.machines[node];
-        if self.now >= machine.full_until {
-            machine.disk.set_capacity(None);
-        }
+        let machine = &self.machines[node];
         let (boot, stalled_until) = (machine.boot, machine.stalled_until[part as usize]);
         if self.now < stalled_until {
             self.at(stalled_until, Happening::Run { node, boot, part });
@@ -392,8 +389,9 @@ impl World<'_> {
         match holders != 0 && may_use_one && admits_it || (0..self.machines.len()).any(has_passed) {
             true => Ok(()),
             false => Err(format!(
-                "P1: transaction {txn} was answered while committed and synced on {} disks",
-                holders.count_ones()
+                "P1: transaction {txn} was answered while committed and synced on {} disks\n{}",
+                holders.count_ones(),
+                self.describe()
             )),
         }
     }

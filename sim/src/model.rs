@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 /// The committed state, for an invariant to look at.
 pub struct Model {
     pub(crate) catalog: Catalog,
-    tables: Vec<BTreeMap<Bytes, Bytes>>,
+    pub(crate) tables: Vec<BTreeMap<Bytes, Bytes>>,
     /// Each channel's outputs: transaction, type id and message.
     pub(crate) outputs: Vec<Vec<(u64, u32, Bytes)>>,
     pub(crate) sources: BTreeMap<String, BTreeMap<u64, Settlement>>,

@@ -115,11 +115,12 @@ impl Scenario {
         ][..]);
         let target = select(&[Primary, Primary, Primary, Backup, Last][..]);
         let milliseconds = || prop_oneof![2 => 0..50u64, 4 => 50..500u64, 1 => 500..1500u64];
-        let step = (milliseconds(), fault, target, milliseconds());
+        // Leaving a step out is the one way to shrink it that makes a scenario easier to read.
+        let step = (milliseconds(), fault, target, milliseconds()).no_shrink();
         let step =
             step.prop_map(|(after_ms, fault, target, for_ms)| Step { after_ms, fault, target, for_ms });
         let setup = (any::<u64>().no_shrink(), layout, select(actions), prop::bool::weighted(0.15), damage);
-        (vec(step, 0..24), vec(inputs, 1..60), setup).prop_map(
+        (vec(step, 0..24), vec(inputs.no_shrink(), 1..60), setup).prop_map(
             |(steps, samples, (seed, layout, on_failure, two, damage))| Scenario {
                 seed,
                 layout,

@@ -131,15 +131,19 @@ impl<'a> World<'a> {
         while !is_so(self) {
             self.run_for(TICK)?;
             if self.now > deadline {
-                let statuses: Vec<_> = self.machines.iter().map(Machine::describe).collect();
-                return Err(format!(
-                    "P9: waited in vain until {what}\n{}\n{}",
-                    statuses.join("\n"),
-                    self.clients.describe()
-                ));
+                return Err(format!("P9: waited in vain until {what}\n{}", self.describe()));
             }
         }
         Ok(())
+    }
+
+    pub fn describe(&self) -> String {
+        self.machines
+            .iter()
+            .map(Machine::describe)
+            .chain([self.clients.describe()])
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     fn happen(&mut self, happening: Happening) -> Verdict {

@@ -188,7 +188,10 @@ impl Outbox {
         drop(posted);
         let is_news = frame.unanswered < unanswered;
 
-        self.open.seen.iter_mut().for_each(|Seen { txn, .. }| *txn = answers.txn.max(*txn));
+        self.open.seen = self
+            .open
+            .seen
+            .map(|seen| Seen { timeline_id: answers.timeline_id, txn: answers.txn.max(seen.txn) });
         while let Some(frame) =
             self.frames.pop_front_if(|frame| frame.unanswered == 0 && !frame.packed.is_empty())
         {
