@@ -120,7 +120,9 @@ impl Node {
 
     /// Whether the node was told to leave, and has handed over or has nobody to hand over to.
     pub fn has_left(&self) -> bool {
-        self.is_leaving && (!self.replica.is_leader() || !self.replica.has_heir() && self.is_drained())
+        // Its successor may need its vote.
+        let is_replaced = self.replica.follows_a_leader();
+        self.is_leaving && (is_replaced || !self.replica.has_heir() && (self.is_drained() || !self.replica.is_leader()))
     }
 
     pub(crate) fn emit(&mut self, effect: Effect) {

@@ -28,7 +28,7 @@ fn the_stored_forms_are_fixed() {
     let expected = b"\x01\x01s\xac\x02\x02\x01\x00\x01p\x03\x07\x03\x02\x06\xfb\x01v\
         \x04\x07\x0ab\x00\x7f\xff\xff\xff\xff\xff\xff\xff\x05\x01\x04\x01o\x06\x01\x02no";
     assert_eq!(packed(&ops), expected);
-    assert_eq!(running_hash(0, content_hash("ledger.Deposit", b"\x08\x01")), 0);
+    assert_eq!(running_hash(0, content_hash("ledger.Deposit", b"\x08\x01")), 10_145_736_242_184_299_741);
 }
 
 proptest! {

@@ -32,6 +32,11 @@ impl Replica {
         self.peers.iter().any(Peer::can_take_over)
     }
 
+    /// Whether another member leads, and is live.
+    pub fn follows_a_leader(&self) -> bool {
+        self.peers.iter().any(|peer| peer.id == self.raft.raft.leader_id && peer.is_live())
+    }
+
     pub(crate) fn tick_election(&mut self) {
         if self.is_leader() && self.writes.is_stalled() {
             return self.step_down();

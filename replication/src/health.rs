@@ -68,7 +68,6 @@ impl Replica {
     /// Why this member cannot take part or has no leader, and for whom it waits.
     fn obstacle(&self) -> Option<(&'static str, Vec<String>)> {
         let cannot_vouch = |peer: &Peer| !matches!(peer.standing(), Some(Standing::Voter | Standing::Cut));
-        let is_led = self.peers.iter().any(|peer| peer.id == self.raft.raft.leader_id && peer.is_live());
         let is_behind = self
             .peers
             .iter()
@@ -82,7 +81,7 @@ impl Replica {
             Standing::Outdated => {
                 ("has an old copy of its folder, and waits to hear what is held by", self.names(cannot_vouch))
             }
-            _ if self.is_leader() || is_led || self.is_witness() => return None,
+            _ if self.is_leader() || self.follows_a_leader() || self.is_witness() => return None,
             _ if is_behind => (
                 "lacks transactions that may have committed, and waits for",
                 self.names(|peer| !peer.member.witness && !peer.copies()),

@@ -45,6 +45,15 @@ impl World<'_> {
         if self.faults.calm_after.is_some() {
             return Ok(());
         }
+        // Some faults are fair only to a cluster that is whole, so give it some time to become so.
+        let deadline = self.now + 1500 * MS;
+        let is_fair = |world: &World| match (step.fault, world.scenario.damage) {
+            (Fault::Damage, _) if world.scenario.layout == Layout::One => true,
+            (Fault::Damage, Damage::RotSnapshot | Damage::OldCopy) => world.is_at_ease(),
+            (Fault::Damage, _) => world.is_protected(),
+            _ => true,
+        };
+        self.run_until(|world| is_fair(world) || world.now > deadline, "a fault is due")?;
         // A fault is most telling while inputs are in flight.
         self.send_burst();
         let head_start = self.random.u64(..3 * MS);
@@ -99,7 +108,9 @@ impl World<'_> {
             Fault::StallDisk => self.stall(node, &[Part::Log, Part::Snapshots], until),
             Fault::StallEngine => self.stall(node, &[Part::Engine], until),
             Fault::StallEngineAndIsolate => {
-                self.stall(node, &[Part::Engine], until + 600 * MS);
+                self.machines[node].slow_until = until + 600 * MS;
+                self.send_burst();
+                self.run_for(MS)?;
                 self.inflict(Fault::Isolate, node, until)?;
                 self.faults.healed_at = self.faults.healed_at.max(until + 600 * MS);
             }
@@ -148,6 +159,10 @@ impl World<'_> {
         links.iter().for_each(|(from, to)| self.network.cut_until[*from][*to] = until);
     }
 
+    fn is_protected(&self) -> bool {
+        self.now > self.faults.healed_at + 2 * MS && self.is_healthy() && self.scenario.layout != Layout::One
+    }
+
     fn is_at_ease(&self) -> bool {
         self.now > self.faults.healed_at + 500 * MS && self.is_healthy()
     }
@@ -193,10 +208,7 @@ impl World<'_> {
         let has_copy =
             others().any(|(_, other)| other.synced.term == synced.term && other.synced.index >= synced.index);
         let has_all = others().all(|(_, other)| other.synced <= synced);
-        let is_protected = self.now > self.faults.healed_at + 2 * MS
-            && self.is_healthy()
-            && self.scenario.layout != Layout::One;
-        let may = is_protected
+        let may = self.is_protected()
             && match damage {
                 Damage::RotLog | Damage::RotTail => has_copy,
                 Damage::RotSnapshot | Damage::OldCopy => self.is_at_ease(),

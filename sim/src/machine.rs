@@ -38,6 +38,8 @@ pub(crate) struct Machine {
     pub leadership: Leadership,
     /// No part runs before its time here.
     pub stalled_until: [Time; 4],
+    /// A batch that the engine builds before this time takes until then.
+    pub slow_until: Time,
     /// The machine does not start before this time.
     pub down_until: Time,
     /// Whether the next crash takes the page cache with it.
@@ -74,6 +76,7 @@ impl Machine {
             process: None,
             leadership: Leadership::default(),
             stalled_until: [0; 4],
+            slow_until: 0,
             down_until: 0,
             loses_power: false,
             full_until: 0,
@@ -261,6 +264,10 @@ impl World<'_> {
                 "P10: an engine ran {batches} batches ahead, and had {unapplied} entries queued"
             ));
         }
+        let Machine { stalled_until, slow_until, .. } = &mut self.machines[node];
+        if batches > 0 {
+            stalled_until[Part::Engine as usize] = *slow_until;
+        }
         Ok(events.into_iter().map(Event::Engine).collect())
     }
 
@@ -379,7 +386,7 @@ impl World<'_> {
         }
         // A node whose log begins after the transaction has it in a snapshot, or is fetching one.
         let has_passed = |other: usize| {
-            other != node && self.machines[other].synced.index > txn && holders & 1 << other == 0
+            self.machines[other].synced.index > txn && holders & 1 << other == 0
         };
         let is_alone = self.scenario.layout == Layout::One || self.machines[node].leadership.timeline > 1;
         let may_use_one =

@@ -77,7 +77,7 @@ pub(crate) enum Fault {
     BadNetwork,
     StallDisk,
     StallEngine,
-    /// The engine stalls while its node is cut off, and goes on only once the node is back.
+    /// A handler is slow while its node is cut off, and finishes only once the node is back.
     StallEngineAndIsolate,
     DiskError,
     DiskFull,

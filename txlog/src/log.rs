@@ -4,7 +4,7 @@ use std::io;
 
 use twinlog_proto::{Bug, Entry, Manifest, NodeState, Position, Standing, planted};
 
-use crate::{Damage, Disk, Error, Place, Terms, manifest::ManifestFiles, recovery, segment::Segment};
+use crate::{Damage, Disk, Error, Place, Terms, manifest::ManifestFiles, record::HEADER_BYTES, recovery, segment::Segment};
 
 /// Segments whose entries' offsets stay in memory after a read.
 const WALKED_SEGMENTS_MAX: usize = 4;
@@ -223,13 +223,15 @@ impl<D: Disk> Log<D> {
         if changed {
             self.save_manifest()?;
         }
-        if !write.entries.is_empty() {
-            self.append(&write.entries)?;
+        let mut rest = write.entries.as_slice();
+        while !rest.is_empty() {
+            rest = self.append(rest)?;
         }
         Ok(write.number)
     }
 
-    fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
+    /// Writes entries until their segment is full, and returns the rest.
+    fn append<'a>(&mut self, entries: &'a [Entry]) -> io::Result<&'a [Entry]> {
         if self.last_segment().bytes >= self.limits.segment_bytes {
             let end = self.last_segment().bytes;
             self.cut_last_segment(end)?;
@@ -238,13 +240,20 @@ impl<D: Disk> Log<D> {
         }
         let segment = self.segments.last_mut().expect("there is a segment");
         let start = segment.bytes;
+        let mut end = start;
+        let fitting = entries.iter().take_while(|entry| {
+            let has_room = end < self.limits.segment_bytes;
+            end += HEADER_BYTES + entry.payload.len() as u64;
+            has_room
+        });
+        let (entries, rest) = entries.split_at(fitting.count());
         segment.bytes =
             segment.write(&mut self.disk, self.files.manifest.salt, start, self.synced, entries)?;
         if segment.bytes > self.zeroed_to && segment.bytes - start < self.limits.runway_bytes / 16 {
             self.disk.write(&segment.file, segment.bytes, &[&vec![0; self.limits.runway_bytes as usize]])?;
             self.zeroed_to = segment.bytes + self.limits.runway_bytes;
         }
-        Ok(())
+        Ok(rest)
     }
 
     fn sync(&mut self) -> io::Result<()> {
