@@ -51,7 +51,10 @@ fn a_broken_invariant_is_shrunk_and_can_be_replayed() {
             .ok_or("too rich".into())
     });
     let violation = simulation.run(1, 20).unwrap_err();
-    assert!(violation.message.contains("too rich") && violation.scenario.lines().count() <= 10, "{violation}");
+    assert!(
+        violation.message.contains("too rich") && violation.scenario.lines().count() <= 10,
+        "{violation}"
+    );
     assert_eq!(simulation.run(violation.seed, 1).unwrap_err().to_string(), violation.to_string());
 }
 

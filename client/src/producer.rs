@@ -129,8 +129,14 @@ impl Producer {
     }
 
     async fn push(&self, type_name: &str, key: &str, encode: impl Fn(&mut Vec<u8>)) -> Result<Receipt> {
-        let push = |state: &mut State| state.outbox.has_room().then(|| state.push(type_name, key, &encode));
-        let (receipt, has_filled_a_frame) = self.0.shared.when(push).await??;
+        let shared = &self.0.shared;
+        let (receipt, has_filled_a_frame) = loop {
+            if let Some(pushed) = shared.lock().push(type_name, key, &encode)? {
+                break pushed;
+            }
+            // Boxed, or every input would set up and move the future that waiting needs.
+            Box::pin(shared.when(|state| state.outbox.has_room().then_some(()))).await?;
+        };
         if has_filled_a_frame {
             // Lets the connection's task run, if it shares this thread.
             tokio::task::yield_now().await;
@@ -152,7 +158,16 @@ impl Drop for Handle {
 }
 
 impl State {
-    fn push(&mut self, type_name: &str, key: &str, encode: impl Fn(&mut Vec<u8>)) -> Result<(Receipt, bool)> {
+    /// Returns the receipt and whether a frame is now full, or nothing if the input cannot be taken.
+    fn push(
+        &mut self,
+        type_name: &str,
+        key: &str,
+        encode: impl Fn(&mut Vec<u8>),
+    ) -> Result<Option<(Receipt, bool)>> {
+        if !self.outbox.has_room() || self.is_closing || self.end.is_some() {
+            return Ok(None);
+        }
         self.payload.clear();
         encode(&mut self.payload);
         if self.payload.len() + key.len() > PAYLOAD_BYTES_MAX {
@@ -162,7 +177,7 @@ impl State {
         }
         let receipt = self.outbox.push(type_name, key, &self.payload);
         self.wake_sender();
-        Ok((receipt, self.outbox.has_just_filled_a_frame()))
+        Ok(Some((receipt, self.outbox.has_just_filled_a_frame())))
     }
 
     fn wake_sender(&mut self) {

@@ -78,20 +78,26 @@ impl Subscription {
             if let Some(output) = self.inbox.pop()? {
                 return Ok(Some(output));
             }
-            let Some(stream) = &mut self.stream else {
-                self.connect().await?;
-                continue;
-            };
-            match self.route.unless_superseded(async { Ok(stream.message().await?) }).await {
-                Ok(Some(delivery)) => self.inbox.on_delivery(delivery),
-                Ok(None) if !self.inbox.request.follow => return Ok(None),
-                Ok(None) => self.stream = None,
-                Err(denial) => {
-                    self.stream = None;
-                    self.route.retry(denial)?;
-                }
+            // Boxed, or every call would set up and move the large future that waiting needs.
+            if !Box::pin(self.receive()).await? {
+                return Ok(None);
             }
         }
+    }
+
+    /// Waits for a delivery or a connection. Returns false at the end.
+    async fn receive(&mut self) -> Result<bool> {
+        let Some(stream) = &mut self.stream else { return self.connect().await.map(|()| true) };
+        match self.route.unless_superseded(async { Ok(stream.message().await?) }).await {
+            Ok(Some(delivery)) => self.inbox.on_delivery(delivery),
+            Ok(None) if !self.inbox.request.follow => return Ok(false),
+            Ok(None) => self.stream = None,
+            Err(denial) => {
+                self.stream = None;
+                self.route.retry(denial)?;
+            }
+        }
+        Ok(true)
     }
 
     /// Connects now, so that a wrong channel shows and a new consumer exists before any output is awaited.

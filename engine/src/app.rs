@@ -4,7 +4,7 @@ use std::any::Any;
 
 use twinlog_proto::{Catalog, Message, TableInfo, key::Key};
 
-use crate::{Channel, Limits, Result, Table, Tx, schema::Schema};
+use crate::{Channel, Limits, Result, Table, Tx, schema::Schema, state::encode_key};
 
 /// An application: its tables, its channels, and a handler for each type of input.
 ///
@@ -92,6 +92,20 @@ impl App {
         self
     }
 
+    /// Says which rows of a table an input is likely to use. It changes no result, but once the state has
+    /// outgrown the processor's cache, it lets the engine wait for many rows at once.
+    pub fn prefetch<M: Message, K: Key, V, const N: usize>(
+        mut self,
+        table: Table<K, V>,
+        keys: impl Fn(&M) -> [K; N] + Send + Sync + 'static,
+    ) -> App {
+        let table = table.name;
+        self.route::<M>().hints.push(Box::new(move |input, buffer, each| {
+            keys(input).iter().for_each(|key| each(table, encode_key(buffer, key)));
+        }));
+        self
+    }
+
     fn described_by(mut self, descriptors: &'static [u8]) -> App {
         if !self.descriptors.contains(&descriptors) {
             self.descriptors.push(descriptors);
@@ -101,7 +115,7 @@ impl App {
 
     fn route<M: Message>(&mut self) -> &mut Pipeline<M> {
         let place = self.routes.iter().position(|route| route.input() == M::NAME).unwrap_or_else(|| {
-            self.routes.push(Box::new(Pipeline::<M> { steps: Vec::new(), handler: None }));
+            self.routes.push(Box::new(Pipeline::<M> { hints: Vec::new(), steps: Vec::new(), handler: None }));
             self.routes.len() - 1
         });
         (self.routes[place].as_mut() as &mut dyn Any)
@@ -116,6 +130,9 @@ pub(crate) trait Route: Any + Send + Sync {
 
     fn has_handler(&self) -> bool;
 
+    /// Gives `each` the tables and keys that an input is likely to use, encoded in `buffer`.
+    fn keys(&self, payload: &[u8], buffer: &mut Vec<u8>, each: EachKey);
+
     /// Runs an input and appends its reply to `reply`. The inner error is for a payload that does not decode.
     fn run(&self, tx: &mut Tx, payload: &[u8], reply: &mut Vec<u8>) -> Result<Ran>;
 }
@@ -123,10 +140,13 @@ pub(crate) trait Route: Any + Send + Sync {
 /// The name of the reply's type, if there is a reply.
 pub(crate) type Ran = std::result::Result<Option<&'static str>, prost::DecodeError>;
 
+type EachKey<'a> = &'a mut dyn FnMut(&'static str, &[u8]);
+type Hint<M> = Box<dyn Fn(&M, &mut Vec<u8>, EachKey) + Send + Sync>;
 type Step<M> = Box<dyn Fn(&Tx, &mut M) -> Result<()> + Send + Sync>;
 type Handler<M> = Box<dyn Fn(&mut Tx, M, &mut Vec<u8>) -> Result<Option<&'static str>> + Send + Sync>;
 
 struct Pipeline<M> {
+    hints: Vec<Hint<M>>,
     steps: Vec<Step<M>>,
     handler: Option<Handler<M>>,
 }
@@ -138,6 +158,14 @@ impl<M: Message> Route for Pipeline<M> {
 
     fn has_handler(&self) -> bool {
         self.handler.is_some()
+    }
+
+    fn keys(&self, payload: &[u8], buffer: &mut Vec<u8>, each: EachKey) {
+        if !self.hints.is_empty()
+            && let Ok(input) = M::decode(payload)
+        {
+            self.hints.iter().for_each(|hint| hint(&input, buffer, each));
+        }
     }
 
     fn run(&self, tx: &mut Tx, payload: &[u8], reply: &mut Vec<u8>) -> Result<Ran> {

@@ -16,6 +16,7 @@ use crate::{
     fail,
     failure::{Attempt, Offence},
     panics,
+    prefetch::PREFETCH_INPUTS,
     sources::OpenSource,
 };
 
@@ -57,16 +58,17 @@ impl Frame {
         })
     }
 
-    /// Offers the inputs to `take`, with their type's name, until it returns false.
+    /// Offers the inputs to `take`, until it returns false. With each come its number, its type's name, and
+    /// the packed inputs from it on.
     #[inline]
     fn take_while(
         &mut self,
-        mut take: impl FnMut(u64, &str, Input) -> Result<bool, Interruption>,
+        mut take: impl FnMut(u64, &str, Input, &[u8]) -> Result<bool, Interruption>,
     ) -> Result<(), Interruption> {
         let (mut rest, mut taken) = (&self.rest[..], 0);
         let mut result = Ok(());
         while let Ok(input) = Input::unpack(&mut rest) {
-            match take(self.seq, &self.types[input.type_id as usize], input) {
+            match take(self.seq, &self.types[input.type_id as usize], input, &self.rest[taken..]) {
                 Ok(true) => (self.seq, taken) = (self.seq + 1, self.rest.len() - rest.len()),
                 other => {
                     result = other.map(drop);
@@ -135,7 +137,7 @@ impl<'a> Batch<'a> {
         let end_seq =
             if run.count > 0 { run.first_seq + run.count } else { source.row.confirmed.max(first_seq) + 1 };
         let mut packed = Vec::new();
-        frame.take_while(|seq, type_name, input| {
+        frame.take_while(|seq, type_name, input, _| {
             if seq == end_seq {
                 return Ok(false);
             }
@@ -164,7 +166,10 @@ impl<'a> Batch<'a> {
         let first_seq = frame.seq;
         let mut scratch = Scratch::default();
         self.state.record(Op::Source { name: &source.name, first_seq });
-        let result = frame.take_while(|seq, type_name, input| {
+        let result = frame.take_while(|seq, type_name, input, ahead| {
+            if (seq - first_seq).is_multiple_of(PREFETCH_INPUTS) {
+                self.prefetch(ahead, &routes);
+            }
             if source.is_settled(seq) {
                 return Ok(false);
             }

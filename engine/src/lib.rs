@@ -16,6 +16,7 @@ mod idempotency;
 mod inputs;
 mod messages;
 mod panics;
+mod prefetch;
 mod rerun;
 mod row;
 mod schema;

@@ -4,6 +4,7 @@ const INLINE_BYTES: usize = 29;
 
 /// Most rows are small enough to live in the hash table itself, so reading one misses the cache once and
 /// writing one allocates nothing.
+#[repr(align(32))]
 pub(crate) enum Row {
     Inline { key_length: u8, length: u8, bytes: [u8; INLINE_BYTES] },
     Boxed { key_length: usize, bytes: Box<[u8]> },
@@ -37,6 +38,14 @@ impl Row {
     #[inline]
     pub fn key(&self) -> &[u8] {
         self.parts().0
+    }
+
+    #[inline]
+    pub fn has_key(&self, key: &[u8]) -> bool {
+        let own = self.key();
+        // For a few bytes, a loop is quicker than a call of memcmp.
+        own.len() == key.len()
+            && if key.len() <= 9 { own.iter().zip(key).all(|(a, b)| a == b) } else { own == key }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use twinlog_proto::{
     system::SystemTable,
 };
 
-use crate::store::{Store, UndoMark};
+use crate::store::{PREFETCH_ROWS, Store, UndoMark};
 
 /// Bounds what a transaction from elsewhere can make the store allocate.
 const TABLES_MAX: u32 = 1024;
@@ -48,16 +48,31 @@ impl State {
 
     /// Applies a committed transaction, or a piece of a snapshot. It runs no application code.
     pub fn apply(&mut self, transaction: Transaction) -> Result<(), Malformed> {
-        for op in Op::all(&transaction.ops) {
-            let (table, key, value) = match op? {
-                Op::Put { table, key, value } => (table, key, Some(value)),
-                Op::Delete { table, key } => (table, key, None),
-                _ => continue,
-            };
-            if table >= TABLES_MAX {
-                return Err(Malformed);
+        let (mut ops, mut writes) = (Op::all(&transaction.ops), Vec::with_capacity(PREFETCH_ROWS));
+        loop {
+            for op in ops.by_ref() {
+                match op? {
+                    Op::Put { table: table @ ..TABLES_MAX, key, value } => {
+                        writes.push((table, key, Some(value)))
+                    }
+                    Op::Delete { table: table @ ..TABLES_MAX, key } => writes.push((table, key, None)),
+                    Op::Put { .. } | Op::Delete { .. } => return Err(Malformed),
+                    _ => {}
+                }
+                if writes.len() == PREFETCH_ROWS {
+                    break;
+                }
             }
-            self.store.set(table, key, value);
+            if writes.is_empty() {
+                break;
+            }
+            if self.store.is_large() {
+                self.store
+                    .prefetch(writes.iter().map(|(table, key, _)| self.store.locate(*table, key)).collect());
+            }
+            for (table, key, value) in writes.drain(..) {
+                self.store.set(table, key, value);
+            }
         }
         transaction.totals.into_iter().for_each(|totals| self.totals = totals);
         Ok(())
@@ -152,7 +167,7 @@ impl State {
 }
 
 #[inline]
-fn encode_key<'a>(buffer: &'a mut Vec<u8>, key: &impl Key) -> &'a [u8] {
+pub(crate) fn encode_key<'a>(buffer: &'a mut Vec<u8>, key: &impl Key) -> &'a [u8] {
     buffer.clear();
     key.encode(buffer);
     buffer

@@ -1,12 +1,20 @@
 //! The rows of all tables, with an undo log and with scans that see one moment.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, hint::black_box, ops::Range};
 
 use hashbrown::{HashTable, hash_table::Entry};
 use twinlog_proto::{Op, packed::Packed};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Caller, row::Row};
+
+/// About as many misses as a processor can wait for at once, with some to spare.
+pub(crate) const PREFETCH_ROWS: usize = 64;
+/// So many rows no longer fit in a processor's own cache.
+const LARGE_ROWS: usize = 1 << 16;
+
+/// Where a key belongs: its hash, and its shard.
+pub(crate) type Spot = (u64, usize);
 
 /// A place in the undo log.
 #[derive(Debug, Clone, Copy)]
@@ -17,6 +25,7 @@ pub(crate) struct Store {
     shards_per_table: usize,
     /// The first table's shards, then the second's, and so on.
     shards: Vec<HashTable<Row>>,
+    rows: usize,
     undo: VecDeque<Before>,
     /// How many changes have left the front of `undo`.
     forgotten: usize,
@@ -45,15 +54,16 @@ impl Store {
             seed,
             shards_per_table,
             shards: Vec::new(),
+            rows: 0,
             undo: VecDeque::new(),
             forgotten: 0,
             scans: Vec::new(),
         }
     }
 
-    /// A key's hash, and its shard, which is chosen by bits that the hash table does not use.
+    /// The shard is chosen by bits of the hash that the hash table does not use.
     #[inline]
-    fn locate(&self, table: u32, key: &[u8]) -> (u64, usize) {
+    pub fn locate(&self, table: u32, key: &[u8]) -> Spot {
         let hash = xxh3_64_with_seed(key, self.seed);
         (hash, self.shards_of(table).start + ((hash >> 32) as usize & (self.shards_per_table - 1)))
     }
@@ -67,7 +77,18 @@ impl Store {
     #[inline]
     pub fn get(&self, table: u32, key: &[u8]) -> Option<&[u8]> {
         let (hash, shard) = self.locate(table, key);
-        self.shards.get(shard)?.find(hash, |row| row.key() == key).map(Row::value)
+        self.shards.get(shard)?.find(hash, |row| row.has_key(key)).map(Row::value)
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.rows > LARGE_ROWS
+    }
+
+    /// Pulls rows into the processor's cache. Each loop's reads are independent, so their misses overlap.
+    pub fn prefetch(&self, spots: Vec<Spot>) {
+        let candidate = |(hash, shard): Spot| self.shards.get(shard)?.iter_hash(hash).next();
+        let rows: Vec<_> = spots.into_iter().map(candidate).collect();
+        black_box(rows.iter().flatten().filter(|row| matches!(row, Row::Inline { .. })).count());
     }
 
     /// The keys and values of a table, in no order.
@@ -84,7 +105,7 @@ impl Store {
         }
         let seed = self.seed;
         let entry =
-            self.shards[shard].entry(hash, |row| row.key() == key, |row| xxh3_64_with_seed(row.key(), seed));
+            self.shards[shard].entry(hash, |row| row.has_key(key), |row| xxh3_64_with_seed(row.key(), seed));
         let old = match (entry, value) {
             (Entry::Occupied(mut entry), Some(value)) => {
                 Some(std::mem::replace(entry.get_mut(), Row::new(key, value)))
@@ -95,6 +116,7 @@ impl Store {
                 None
             }
         };
+        self.rows = self.rows + usize::from(value.is_some()) - usize::from(old.is_some());
         for scan in self.scans.iter_mut().filter(|scan| scan.shards.contains(&shard)) {
             let rehash = |before: &Before| xxh3_64_with_seed(before.row.key(), seed);
             let entry = scan.changed[scan.shards.end - 1 - shard].entry(

@@ -11,7 +11,13 @@ pub const POSTINGS: Channel<Posted> = Channel::new("postings");
 
 /// The application.
 pub fn app() -> App {
-    App::new("ledger").table(ACCOUNTS).channel(POSTINGS).on(deposit).on(transfer)
+    App::new("ledger")
+        .table(ACCOUNTS)
+        .channel(POSTINGS)
+        .on(deposit)
+        .on(transfer)
+        .prefetch(ACCOUNTS, |input: &Deposit| [input.account])
+        .prefetch(ACCOUNTS, |input: &Transfer| [input.from, input.to])
 }
 
 fn deposit(tx: &mut Tx, input: Deposit) -> Result<Account> {

@@ -122,7 +122,8 @@ impl Node {
     pub fn has_left(&self) -> bool {
         // Its successor may need its vote.
         let is_replaced = self.replica.follows_a_leader();
-        self.is_leaving && (is_replaced || !self.replica.has_heir() && (self.is_drained() || !self.replica.is_leader()))
+        self.is_leaving
+            && (is_replaced || !self.replica.has_heir() && (self.is_drained() || !self.replica.is_leader()))
     }
 
     pub(crate) fn emit(&mut self, effect: Effect) {

@@ -46,10 +46,12 @@ impl<'a, T: Packed<'a>> Iterator for Unpack<'a, T> {
 impl Packed<'_> for u64 {
     #[inline]
     fn pack(&self, out: &mut Vec<u8>) {
-        match u8::try_from(*self) {
-            Ok(byte @ ..0x80) => out.push(byte),
-            _ => prost::encoding::encode_varint(*self, out),
+        let mut rest = *self;
+        while rest >= 0x80 {
+            out.push(rest as u8 | 0x80);
+            rest >>= 7;
         }
+        out.push(rest as u8);
     }
 
     #[inline(always)]

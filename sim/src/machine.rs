@@ -385,9 +385,7 @@ impl World<'_> {
             return Ok(());
         }
         // A node whose log begins after the transaction has it in a snapshot, or is fetching one.
-        let has_passed = |other: usize| {
-            self.machines[other].synced.index > txn && holders & 1 << other == 0
-        };
+        let has_passed = |other: usize| self.machines[other].synced.index > txn && holders & 1 << other == 0;
         let is_alone = self.scenario.layout == Layout::One || self.machines[node].leadership.timeline > 1;
         let may_use_one =
             (is_alone || self.scenario.layout == Layout::PairAndWitness) && !self.scenario.needs_two_copies;

@@ -4,7 +4,10 @@ use std::io;
 
 use twinlog_proto::{Bug, Entry, Manifest, NodeState, Position, Standing, planted};
 
-use crate::{Damage, Disk, Error, Place, Terms, manifest::ManifestFiles, record::HEADER_BYTES, recovery, segment::Segment};
+use crate::{
+    Damage, Disk, Error, Place, Terms, manifest::ManifestFiles, record::HEADER_BYTES, recovery,
+    segment::Segment,
+};
 
 /// Segments whose entries' offsets stay in memory after a read.
 const WALKED_SEGMENTS_MAX: usize = 4;
