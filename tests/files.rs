@@ -69,6 +69,7 @@ fn a_bad_file_names_its_flaw_and_sends_nothing() {
         (json(r#"{"from":1,"amount":1}"#), "line 2: key to: it is missing"),
         (json(r#"{"from":1,"to":2,"to":3,"amount":1}"#), "given twice"),
         (json(r#"{"from":1,"to":2,"amount":1,"memo":5}"#), "line 2: key memo"),
+        (json(r#"{"from":1,"to":2,"amount":"1,500"}"#), "ambiguous"),
         (json(r#"{"from":1,"#), "line 2, column 10"),
     ] {
         cluster.write("pay.csv", content);
@@ -81,6 +82,8 @@ fn a_bad_file_names_its_flaw_and_sends_nothing() {
         ("--type Transfer --map memo=note", "there is no column note"),
         ("--type Transfer --scale memo=2", "only whole-number fields"),
         ("--type Transfer --scale amount=x", "from 0 to 18"),
+        ("--type Transfer --set to=3", "has a column for it"),
+        ("--type Transfer --outcomes ./pay.csv", "the file to be sent"),
         ("--type Transfer --rate 0", "above 0"),
         ("--type Transfer --outcomes no/such/file", "no/such/file"),
     ] {
@@ -111,6 +114,7 @@ fn rows_take_effect_once_under_whatever_name_or_length() {
     send("pay.csv", "1,2\n1,0\n1,10\n1,5\n", "").fails(2, "other rows");
     send("pay.csv", "1,1\n", "").fails(2, "only 1");
     send("pay(1).csv", "1,1\n1,0\n1,10\n1,5\n", "").fails(2, "already been sent as source pay.csv");
+    send("older.csv", "1,1\n1,0\n", "").fails(2, "already been sent as source pay.csv");
     assert_eq!(cluster.balances("")[&1], 11);
     assert_eq!(
         send("pay(1).csv", "1,1\n1,0\n1,10\n", "--source february").ok().counts(),

@@ -135,7 +135,13 @@ fn rollback_and_stop_halts_until_the_offender_is_set_aside() {
         assert_eq!(cluster.balances("").len(), 1 + offender);
         assert!(cluster.run("status").ok().stdout.contains("resume --quarantine"));
 
-        cluster.run("resume --quarantine").ok();
+        assert!(
+            cluster
+                .run("resume --quarantine")
+                .ok()
+                .stdout
+                .contains(&format!("quarantined pay.csv:{}", offender + 1))
+        );
         assert_eq!(Ran::of(sender).ok().counts(), "committed=4 quarantined=1");
         cluster.wait_for("protected");
         assert_books(&cluster, Some(offender));

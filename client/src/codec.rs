@@ -1,10 +1,11 @@
 //! Messages and keys as JSON, by the descriptors that travel in the log.
 
-use prost::{Message as _, encoding};
-use prost_reflect::{
-    DescriptorPool, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage,
-    SerializeOptions,
-};
+mod encode;
+
+use std::io;
+
+use prost::Message as _;
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 use twinlog_proto::{Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed};
@@ -21,6 +22,8 @@ const JSON: SerializeOptions = SerializeOptions::new().use_proto_field_name(true
 pub struct Codec {
     catalog: Catalog,
     pool: DescriptorPool,
+    /// Whether the application uses types such as `Timestamp`, of which some values have no JSON form.
+    has_well_known_types: bool,
 }
 
 /// A name, key or message that does not fit the cluster's catalog.
@@ -73,7 +76,8 @@ impl Codec {
             pool.decode_file_descriptor_set(descriptors)
                 .map_err(|error| Error::Undecodable(error.to_string()))?;
         }
-        Ok(Codec { catalog, pool })
+        let has_well_known_types = catalog.types.iter().any(|name| name.starts_with("google.protobuf."));
+        Ok(Codec { catalog, pool, has_well_known_types })
     }
 
     /// The catalog.
@@ -116,31 +120,6 @@ impl Codec {
         if is_shared { name } else { short(name) }
     }
 
-    /// Reads one JSON message. An unknown field is an error.
-    pub fn parse(descriptor: &MessageDescriptor, json: &[u8]) -> Result<DynamicMessage, CodecError> {
-        let mut reader = serde_json::Deserializer::from_slice(json);
-        let mut track = serde_path_to_error::Track::new();
-        let tracked = serde_path_to_error::Deserializer::new(&mut reader, &mut track);
-        let message = DynamicMessage::deserialize(descriptor.clone(), tracked);
-        message.and_then(|message| reader.end().map(|()| message)).map_err(|error| {
-            let path = track.path().to_string();
-            CodecError::Invalid(if matches!(&*path, "." | "?") {
-                error.to_string()
-            } else {
-                format!("{path}: {error}")
-            })
-        })
-    }
-
-    /// Encodes a message so that equal messages give equal bytes, as the duplicate check needs.
-    pub fn encode(message: &DynamicMessage) -> Vec<u8> {
-        let mut bytes = message.encode_to_vec();
-        if message.fields().any(|(field, _)| field.kind().as_message().is_some()) {
-            sort_maps(&message.descriptor(), &mut bytes).expect("it has just been encoded");
-        }
-        bytes
-    }
-
     /// An encoded message, as something to serialize. Bytes that do not decode appear as a list of numbers.
     pub fn message(&self, type_name: &str, payload: &[u8]) -> impl Serialize + use<> {
         if type_name == Failure::NAME
@@ -156,7 +135,13 @@ impl Codec {
             .pool
             .get_message_by_name(type_name)
             .and_then(|kind| DynamicMessage::decode(kind, payload).ok());
-        decoded.map_or_else(|| Decoded::Other(json!({ "undecodable": payload })), Decoded::Message)
+        let has_json_form = |decoded: &Decoded| {
+            !self.has_well_known_types || serde_json::to_writer(io::sink(), decoded).is_ok()
+        };
+        decoded
+            .map(Decoded::Message)
+            .filter(has_json_form)
+            .unwrap_or_else(|| Decoded::Other(json!({ "undecodable": payload })))
     }
 
     /// A reply or an output from the log, as something to serialize.
@@ -241,28 +226,6 @@ impl Codec {
             CodecError::Invalid(format!("{text} is no key of table {}, whose keys are {shape}", table.name))
         })
     }
-}
-
-/// Puts the entries of every map in an encoded message in order. They come in that of a hash table.
-fn sort_maps(descriptor: &MessageDescriptor, bytes: &mut [u8]) -> Result<(), prost::DecodeError> {
-    let (mut fields, mut rest) = (Vec::new(), &*bytes);
-    while !rest.is_empty() {
-        let start = rest;
-        let (number, wire_type) = encoding::decode_key(&mut rest)?;
-        let mut content = rest;
-        encoding::skip_field(wire_type, number, &mut rest, encoding::DecodeContext::default())?;
-        let (field, mut encoded) = (descriptor.get_field(number), start[..start.len() - rest.len()].to_vec());
-        if let Some(Kind::Message(inner)) =
-            field.as_ref().filter(|field| !field.is_group()).map(FieldDescriptor::kind)
-        {
-            let content_start = encoded.len() - encoding::decode_length_delimiter(&mut content)?;
-            sort_maps(&inner, &mut encoded[content_start..])?;
-        }
-        fields.push((field.filter(FieldDescriptor::is_map).map(|_| number), encoded));
-    }
-    fields.chunk_by_mut(|a, b| a.0.is_some() && a.0 == b.0).for_each(<[_]>::sort);
-    bytes.copy_from_slice(&fields.into_iter().flat_map(|(_, encoded)| encoded).collect::<Vec<_>>());
-    Ok(())
 }
 
 fn short(name: &str) -> &str {

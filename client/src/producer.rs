@@ -10,7 +10,7 @@ use std::{
 use futures_util::{StreamExt, stream};
 use tokio::{sync::Notify, time::sleep};
 use twinlog_proto::{
-    Denial, DenialKind, FRAME_BYTES_MAX, Message, Opened, ProduceRequest, Source, produce_request,
+    Denial, DenialKind, Message, Opened, ProduceRequest, REQUEST_BYTES_MAX, Source, produce_request,
     produce_response,
 };
 
@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A larger message could not even travel to the cluster to be refused there.
-const PAYLOAD_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
+const PAYLOAD_BYTES_MAX: usize = REQUEST_BYTES_MAX - (1 << 20);
 /// How often within the timeout a producer looks whether it has made progress.
 const PROGRESS_CHECKS: u32 = 10;
 

@@ -45,6 +45,9 @@ pub(crate) struct Batch<'a> {
     /// The failure that has stopped the engine.
     pub stop: &'a mut Option<Failure>,
     pub inputs: usize,
+    pub inputs_max: usize,
+    /// The size of the answers that are not among the operations.
+    pub answer_bytes: usize,
     pub replies: Vec<(Caller, Result<Response, Denial>)>,
     pub skipped: Vec<Failure>,
 }
@@ -71,8 +74,8 @@ impl Batch<'_> {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        let limits = &self.settings.limits;
-        self.inputs >= limits.batch_inputs_max || self.state.ops.len() >= limits.batch_bytes_max
+        self.inputs >= self.inputs_max
+            || self.state.ops.len() + self.answer_bytes >= self.settings.limits.batch_bytes_max
     }
 
     fn take(&mut self, work: Work) -> Result<(), Interruption> {
@@ -103,7 +106,10 @@ impl Batch<'_> {
             Request::Acknowledge(request) => self.acknowledge(request).map(|()| Response::Done),
             Request::DropConsumer(request) => self.drop_consumer(&request.consumer).map(|()| Response::Done),
             Request::QuarantineOffenders => {
-                self.quarantine_offenders();
+                if !self.quarantine_offenders() {
+                    self.desk.queue.push_front(Work::Request(caller, request));
+                    return Err(Interruption::Close);
+                }
                 Ok(Response::Done)
             }
             Request::ReadState(_) | Request::Snapshot | Request::NextPiece => {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
+    time::Duration,
 };
 
 use twinlog_proto::{
@@ -19,6 +20,11 @@ use crate::{
     state::State,
     store::{Store, UndoMark},
 };
+
+/// Batches are sized to take about this long at most, since reads, snapshots and answers wait for them.
+const BATCH_TIME_MAX: Duration = Duration::from_millis(50);
+/// They may always have this many inputs, however slow.
+const BATCH_INPUTS_MIN: usize = 16;
 
 /// Holds the state, and runs the application on it while it leads.
 ///
@@ -40,6 +46,9 @@ pub struct Engine {
     /// The transaction and totals that each open scan sees.
     scans: BTreeMap<Caller, (u64, Totals)>,
     events: VecDeque<Event>,
+    /// How many inputs the last batch had, and the next may have.
+    last_inputs: usize,
+    inputs_max: usize,
 }
 
 impl Engine {
@@ -47,6 +56,8 @@ impl Engine {
     pub fn new(app: Arc<App>, settings: Settings, seed: u64) -> Engine {
         Engine {
             state: State::new(Store::new(seed, settings.limits.shards)),
+            last_inputs: 0,
+            inputs_max: settings.limits.batch_inputs_max.min(BATCH_INPUTS_MIN),
             app,
             settings,
             seed,
@@ -60,8 +71,8 @@ impl Engine {
         }
     }
 
-    /// Takes a command. It runs no handlers.
-    pub fn handle(&mut self, command: Command) {
+    /// Takes a command. It runs no handlers. `now` is in microseconds since 1970.
+    pub fn handle(&mut self, command: Command, now: u64) {
         match command {
             Command::Clear => {
                 self.follow();
@@ -82,6 +93,8 @@ impl Engine {
                 let schema = Schema::new(&self.app, &self.settings.limits, self.catalog());
                 let queue = VecDeque::from([Work::WriteCatalog]);
                 self.desk = Some(Desk { schema, queue, sessions: BTreeMap::new(), next_sweep: 0 });
+                // At once, so that no read sees the catalog of an earlier build.
+                self.work(now);
             }
             Command::Committed(txn) => {
                 self.ahead.drain(..self.ahead.len() - (self.txn - txn) as usize);
@@ -102,7 +115,7 @@ impl Engine {
         }
     }
 
-    /// Builds one batch, if there is work and room to run ahead. `now` is in microseconds since 1970.
+    /// Builds one batch, if there is work and room to run ahead.
     pub fn work(&mut self, now: u64) -> bool {
         let has_room = self.ahead.len() < self.settings.limits.batches_ahead_max;
         let Some(desk) = self.desk.as_mut().filter(|desk| has_room && !desk.queue.is_empty()) else {
@@ -119,11 +132,14 @@ impl Engine {
             settings: &self.settings,
             stop: &mut self.stop,
             inputs: 0,
+            inputs_max: self.inputs_max,
+            answer_bytes: 0,
             replies: Vec::new(),
             skipped: Vec::new(),
         };
         batch.fill();
-        let Batch { replies, skipped, .. } = batch;
+        let Batch { replies, skipped, inputs, .. } = batch;
+        self.last_inputs = inputs;
 
         if self.state.ops.is_empty() {
             self.state.totals = before;
@@ -140,6 +156,17 @@ impl Engine {
             self.emit(EventKind::Stopped(failure.clone()));
         }
         true
+    }
+
+    /// Learns how long [`work`](Self::work) took, and sizes later batches by it.
+    pub fn pace(&mut self, took: Duration) {
+        let fitting = (self.last_inputs as f64 * BATCH_TIME_MAX.div_duration_f64(took)) as usize;
+        let inputs_max = if took > BATCH_TIME_MAX {
+            fitting
+        } else {
+            self.inputs_max.max(fitting.min(8 * self.last_inputs))
+        };
+        self.inputs_max = inputs_max.max(BATCH_INPUTS_MIN).min(self.settings.limits.batch_inputs_max);
     }
 
     /// The next thing that the engine has to say.

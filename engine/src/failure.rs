@@ -139,10 +139,14 @@ impl Batch<'_> {
         held.map_or(0, |failure| failure.attempt)
     }
 
-    pub(crate) fn quarantine_offenders(&mut self) {
+    /// Returns false if the batch has filled up first.
+    pub(crate) fn quarantine_offenders(&mut self) -> bool {
         self.note("an operator set the known offenders aside");
         let held = self.state.system_rows(HELD).into_iter();
         for ((name, seq), held) in held.filter(|(_, held)| held.reason() == Reason::Offender) {
+            if self.is_full() {
+                return false;
+            }
             let mut source =
                 OpenSource::load(self.state, &name).expect("a source with an offender does not expire");
             self.release_offender(&mut source, seq);
@@ -152,6 +156,7 @@ impl Batch<'_> {
             }
             source.store(self.state);
         }
+        true
     }
 
     /// Settles an input as quarantined, which may be ahead of earlier inputs of its source.

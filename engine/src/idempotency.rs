@@ -1,7 +1,7 @@
 //! Idempotency keys, for senders that keep no numbers. An empty key is no key.
 
 use twinlog_proto::{
-    Denial, DenialKind, KeyExpiry, Outcome, Remembered,
+    KeyExpiry, Outcome, Remembered,
     packed::{Answer, Packed},
     system::{KEY_EXPIRIES, KEYS},
 };
@@ -12,15 +12,12 @@ use crate::batch::Batch;
 const KEY_OVERHEAD_BYTES: usize = 160;
 
 impl Batch<'_> {
-    /// Pushes a new key back while the budget is used up. No key is forgotten early.
+    /// New keys are refused while the budget is used up. No key is forgotten early.
     #[inline]
-    pub(crate) fn check_key_budget(&self, key: &str) -> Result<(), Denial> {
-        let full = !key.is_empty() && self.state.totals.keys_bytes >= self.settings.limits.keys_bytes_max;
-        if full && self.state.system(KEYS, &key.into()).is_none() {
-            return Err(DenialKind::Unavailable
-                .because("there is no room for more idempotency keys until some expire"));
-        }
-        Ok(())
+    pub(crate) fn has_room_for(&self, key: &str) -> bool {
+        key.is_empty()
+            || self.state.totals.keys_bytes < self.settings.limits.keys_bytes_max
+            || self.state.system(KEYS, &key.into()).is_some()
     }
 
     /// Settles the input without running it, if its key is known.

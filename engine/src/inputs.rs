@@ -5,7 +5,7 @@ use twinlog_proto::{
     Answers, Bug, Denial, DenialKind, Inputs, Op, Outcome, content_hash,
     packed::{Answer, Input, Packed, Typed},
     planted,
-    system::UNKNOWN_TYPE,
+    system::{NO_ROOM_FOR_KEY, UNKNOWN_TYPE},
 };
 
 use crate::{
@@ -104,6 +104,7 @@ impl<'a> Batch<'a> {
         let mut result = Ok(());
         while result.is_ok() && !frame.rest.is_empty() {
             result = match source.is_settled(frame.seq) {
+                _ if self.is_full() => Err(Interruption::Close),
                 true => self.answer_again(caller, &source, &mut frame),
                 false => self.run_inputs(caller, &mut source, &mut frame),
             };
@@ -150,6 +151,7 @@ impl<'a> Batch<'a> {
             .pack(&mut packed);
             Ok(true)
         })?;
+        self.answer_bytes += packed.len();
         self.answer(caller, first_seq, frame.seq, run.txn, packed);
         Ok(())
     }
@@ -164,7 +166,7 @@ impl<'a> Batch<'a> {
         self.admit(source, frame.seq).map_err(|denial| Interruption::Denied(caller, denial))?;
         let routes: Vec<_> = frame.types.iter().map(|name| self.route(name)).collect();
         let first_seq = frame.seq;
-        let mut scratch = Scratch::default();
+        let (mut scratch, answer_bytes) = (Scratch::default(), self.answer_bytes);
         self.state.record(Op::Source { name: &source.name, first_seq });
         let result = frame.take_while(|seq, type_name, input, ahead| {
             if (seq - first_seq).is_multiple_of(PREFETCH_INPUTS) {
@@ -180,14 +182,14 @@ impl<'a> Batch<'a> {
             }
             let (type_id, route) = routes[input.type_id as usize];
             let (input, hash) = (Input { type_id, ..input }, content_hash(type_name, input.payload));
-            self.check_key_budget(input.key).map_err(|denial| Interruption::Denied(caller, denial))?;
             let number = if is_offender { self.release_offender(source, seq) + 1 } else { 1 };
             let attempt = Attempt { caller, source: &source.name, seq, number, type_name, input, hash };
             self.take_input(&attempt, route, &mut scratch)?;
             source.settle(seq, hash);
-            self.inputs += 1;
+            (self.inputs, self.answer_bytes) = (self.inputs + 1, answer_bytes + scratch.answers.len());
             Ok(true)
         });
+        self.answer_bytes = answer_bytes;
         if frame.seq > first_seq {
             let answers = self.answer(caller, first_seq, frame.seq, self.txn, scratch.answers);
             source.keep_answers(self.state, &answers);
@@ -232,6 +234,7 @@ impl<'a> Batch<'a> {
             Some(_) if input.key.len() > NAME_BYTES_MAX => {
                 format!("an idempotency key has at most {NAME_BYTES_MAX} bytes")
             }
+            Some(_) if !self.has_room_for(input.key) => NO_ROOM_FOR_KEY.into(),
             Some(route) => {
                 self.state.record(Op::Input(*input));
                 if !self.answer_by_key(input.key, *hash, &mut scratch.answers) {

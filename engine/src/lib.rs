@@ -64,7 +64,7 @@ pub struct Limits {
     pub unconfirmed_max: u64,
     /// How long an idempotency key holds, and an idle anonymous source stays.
     pub memory_window: Duration,
-    /// Inputs with a new idempotency key are pushed back while the keys remembered take this much.
+    /// Inputs with a new idempotency key are refused while the keys remembered take this much.
     pub keys_bytes_max: u64,
     /// The parts that each table is kept in. Growing or scanning one part is the longest pause.
     pub shards: usize,

@@ -11,6 +11,8 @@ use crate::{
     state::State,
 };
 
+const MILESTONES_MAX: usize = 16;
+
 /// A caller's right to send under a source's name.
 #[derive(Clone)]
 pub(crate) struct Session {
@@ -56,6 +58,15 @@ impl OpenSource {
         (row.floor, row.hash) = (seq, running_hash(row.hash, hash));
         while let Some(next) = row.ahead.iter().position(|settled| settled.seq == row.floor + 1) {
             (row.floor, row.hash) = (row.floor + 1, running_hash(row.hash, row.ahead.remove(next).hash));
+        }
+    }
+
+    fn note_milestone(&mut self) {
+        let (here, milestones) =
+            (Settled { seq: self.row.floor, hash: self.row.hash }, &mut self.row.milestones);
+        if here.seq > 0 && milestones.last() != Some(&here) {
+            milestones.drain(..milestones.len().saturating_sub(MILESTONES_MAX - 1));
+            milestones.push(here);
         }
     }
 
@@ -113,6 +124,9 @@ impl Batch<'_> {
             false => self.source_of(&session)?,
         };
         source.row.owner = session.owner;
+        if is_new {
+            source.note_milestone();
+        }
         let opened = Opened { name: session.source.clone(), source: Some(source.row.clone()), seen: None };
         source.store(self.state);
         self.desk.sessions.insert(caller, session);
@@ -138,7 +152,6 @@ impl Batch<'_> {
         if now < self.desk.next_sweep {
             return;
         }
-        self.desk.next_sweep = now + window / 64;
         for (name, row) in self.state.system_rows(SOURCES) {
             if name.starts_with(ANONYMOUS)
                 && row.used_at + window < now
@@ -153,6 +166,9 @@ impl Batch<'_> {
                 }
                 self.state.set_system(SOURCES, &source.name, None);
             }
+        }
+        if !self.is_full() {
+            self.desk.next_sweep = now + window / 64;
         }
     }
 }

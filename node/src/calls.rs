@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use twinlog_engine::{Caller, Command, Request, Response};
 use twinlog_proto::{Answers, Bug, Denial, DenialKind, LogPage, Opened, Seen, Timeline, planted};
+use twinlog_replication::STALL_TICKS;
 
 use crate::{Call, Effect, Node, Notice, Reply, Ticket, feed::Feed};
 
@@ -15,9 +16,14 @@ pub(crate) struct Calls {
     unconfirmed: VecDeque<(u64, Ticket, Call)>,
     barriers_started: u64,
     feeds: BTreeMap<Ticket, Feed>,
+    /// The tick at which each unfinished table read got its last piece.
+    scans: BTreeMap<Ticket, u64>,
     log_reads: Vec<(Ticket, u64)>,
     promotions: Vec<(Ticket, Timeline)>,
 }
+
+/// A table read keeps the old value of every row that changes, so one that is left lying is ended.
+const SCAN_IDLE_TICKS_MAX: u64 = 10 * STALL_TICKS as u64;
 
 fn not_primary() -> Denial {
     DenialKind::Unavailable.because("this node is not the primary")
@@ -26,6 +32,7 @@ fn not_primary() -> Denial {
 impl Node {
     pub(crate) fn on_call(&mut self, ticket: Ticket, call: Call) {
         self.calls.open.insert(ticket);
+        self.calls.scans.remove(&ticket);
         if let Err(denial) = self.take_call(ticket, call) {
             self.reply(ticket, Err(denial));
         }
@@ -133,7 +140,10 @@ impl Node {
                 Ok(Reply::Opened(Opened { seen: Some(Seen { timeline_id, txn }), ..opened }))
             }
             Ok(Response::Answers(answers)) => Ok(Reply::Answers(Answers { timeline_id, ..answers })),
-            Ok(Response::Piece(piece)) => Ok(Reply::Piece(piece)),
+            Ok(Response::Piece(piece)) => {
+                self.calls.scans.extend((!piece.last).then_some((ticket, self.ticks)));
+                Ok(Reply::Piece(piece))
+            }
             Ok(Response::Done) => Ok(Reply::Done),
             Ok(Response::Subscribed(subscribed)) => match self.calls.feeds.get_mut(&ticket) {
                 Some(feed) => Ok(Reply::Delivery(feed.start(subscribed, txn, timeline_id))),
@@ -157,6 +167,13 @@ impl Node {
     fn finish(&mut self, ticket: Ticket, reply: Reply) {
         self.reply(ticket, Ok(reply));
         self.calls.open.remove(&ticket);
+    }
+
+    pub(crate) fn end_idle_scans(&mut self) {
+        let idle = self.calls.scans.extract_if(.., |_, tick| *tick + SCAN_IDLE_TICKS_MAX < self.ticks);
+        for (ticket, _) in idle.collect::<Vec<_>>() {
+            self.reply(ticket, Err(DenialKind::Unavailable.because("the table was read too slowly")));
+        }
     }
 
     pub(crate) fn turn_callers_away(&mut self) {
@@ -203,10 +220,11 @@ impl Node {
             self.reply(ticket, delivery);
         }
 
-        if !self.calls.promotions.is_empty() && self.replica.has_saved_timelines() {
-            for (ticket, timeline) in std::mem::take(&mut self.calls.promotions) {
-                self.finish(ticket, Reply::Promoted(timeline));
-            }
+        let saved = self.replica.saved_timeline();
+        for (ticket, timeline) in
+            self.calls.promotions.extract_if(.., |(_, timeline)| timeline.number <= saved).collect::<Vec<_>>()
+        {
+            self.finish(ticket, Reply::Promoted(timeline));
         }
     }
 

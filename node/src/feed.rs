@@ -24,8 +24,9 @@ pub(crate) struct Feed {
     search_end: u64,
     /// Whether a read at `next_txn` has come up empty, so that halving is worth it.
     is_halving: bool,
-    /// The last transaction to read.
+    /// The last transaction to read, and the channel's end when the subscription began.
     last_txn: u64,
+    end_seq: u64,
 }
 
 impl Feed {
@@ -39,6 +40,7 @@ impl Feed {
         let Subscribed { channel, from_seq, from_txn, end_seq, end_txn, types } = subscribed;
         (self.channel, self.next_seq, self.last_txn) = (channel, from_seq, self.last_txn.max(end_txn));
         self.next_txn = if from_seq > end_seq { end_txn } else { self.next_txn.min(txn).max(from_txn) };
+        self.end_seq = end_seq;
         self.search_end = if from_seq > 0 { end_txn } else { 0 };
         Delivery { types, timeline_id, outputs: Vec::new() }
     }
@@ -48,7 +50,7 @@ impl Feed {
         while self.is_wanted {
             self.next_txn = self.next_txn.max(replica.terms().base().index + 1);
             let reply = if self.next_txn > self.last_txn {
-                Ok(Reply::Done)
+                self.check_nothing_missed(self.end_seq + 1).map(|()| Reply::Done)
             } else if self.next_txn > visible {
                 return None;
             } else if self.is_halving && self.next_txn + 1 < self.search_end {
@@ -82,16 +84,23 @@ impl Feed {
         Some(())
     }
 
+    fn check_nothing_missed(&self, first_kept: u64) -> Result<(), Denial> {
+        match self.next_seq {
+            next if next == 0 || next >= first_kept => Ok(()),
+            next => {
+                Err(DenialKind::Gone
+                    .because(format!("outputs {next} to {} are no longer kept", first_kept - 1)))
+            }
+        }
+    }
+
     fn pick(&mut self, replica: &Replica, entries: &[Entry]) -> Result<Vec<Outputs>, Denial> {
         let mut picked = Vec::new();
         for entry in entries {
             let undecodable =
                 |_| DenialKind::Invalid.because(format!("transaction {} cannot be decoded", entry.index));
             let (first_seq, count, packed) = self.outputs_of(entry).map_err(undecodable)?;
-            if self.next_seq != 0 && first_seq > self.next_seq {
-                let (from, to) = (self.next_seq, first_seq - 1);
-                return Err(DenialKind::Gone.because(format!("outputs {from} to {to} are no longer kept")));
-            }
+            self.check_nothing_missed(first_seq)?;
             (self.next_seq, self.next_txn) = (first_seq + count, entry.index + 1);
             if count > 0 {
                 let mut timelines = replica.state().timelines.iter().rev();

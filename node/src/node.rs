@@ -175,6 +175,7 @@ impl Node {
         self.replica.tick();
         if !self.replica.is_witness() {
             self.tick_transfers();
+            self.end_idle_scans();
             if self.ticks.is_multiple_of(SILENCE_TICKS.into()) {
                 self.emit(Effect::Log(LogJob::Measure));
             }
@@ -198,7 +199,7 @@ impl Node {
         let leadership = Leadership {
             term: self.drive.leading.unwrap_or(0),
             accepting: self.drive.leading.is_some() && self.can_run() && self.pressure().is_none(),
-            timeline: self.replica.state().timelines.len() as u64,
+            timeline: self.replica.saved_timeline(),
         };
         if std::mem::replace(&mut self.leadership, leadership) != leadership {
             self.emit(Effect::Leadership(leadership));

@@ -14,7 +14,7 @@ use twinlog_txlog::SnapshotJob;
 use crate::{Effect, Fatal, Node};
 
 /// Either side gives up after this long without a word from the other.
-const PATIENCE_TICKS: u32 = 2 * STALL_TICKS;
+const PATIENCE_TICKS: u32 = 4 * STALL_TICKS;
 
 pub(crate) struct Transfers {
     random: fastrand::Rng,
@@ -77,7 +77,7 @@ impl Node {
         match &mut self.transfers.receiving {
             Some(Receiving { from, request, waited, writing: None }) => {
                 *waited += 1;
-                if *waited > PATIENCE_TICKS {
+                if *waited > PATIENCE_TICKS && *from != self.replica.id() {
                     self.abandon_transfer();
                 } else if waited.is_multiple_of(SILENCE_TICKS) {
                     let (from, request) = (*from, *request);

@@ -26,7 +26,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 /// The encoded `FileDescriptorSet` of twinlog's own messages.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The largest gRPC message or peer frame that a node or a client accepts.
+/// The largest request that a node accepts.
+pub const REQUEST_BYTES_MAX: usize = 32 << 20;
+/// The largest response or peer frame that a client or a node accepts.
 pub const FRAME_BYTES_MAX: usize = 128 << 20;
 
 /// A member's place in its cluster's list of members, from 1.

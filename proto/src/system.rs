@@ -42,6 +42,8 @@ pub const QUARANTINE_CHANNEL: u32 = 0;
 pub const FAILURE_TYPE: u32 = 0;
 /// The type id under which an input of an unknown type is logged.
 pub const UNKNOWN_TYPE: u32 = u32::MAX;
+/// The reason of the one refusal that is worth another try, later.
+pub const NO_ROOM_FOR_KEY: &str = "there is no room for more idempotency keys until some expire";
 /// What the names of anonymous sources start with.
 pub const ANONYMOUS: char = '~';
 

@@ -59,6 +59,9 @@ impl Replica {
             verdict.problems.push(format!("{name} {problem} {}", missing.join(" and ")));
             verdict.waiting_for = missing;
         }
+        if self.peers.is_empty() {
+            verdict.problems.push(format!("{name} is the only node, so there is one copy and no backup"));
+        }
         if self.writes.is_stalled() {
             verdict.problems.push(format!("{name}'s disk has stalled in a sync"));
         }

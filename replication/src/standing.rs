@@ -22,16 +22,18 @@ impl Replica {
     /// all others have joined.
     pub fn promote(&mut self) -> Result<Timeline, Denial> {
         let refuse = |why: &str| Err(DenialKind::Invalid.because(format!("{} {why}", self.state.name)));
-        let Some(&Timeline { number, .. }) = self.state.timelines.last().filter(|_| !self.is_witness())
-        else {
+        let Some(&latest) = self.state.timelines.last().filter(|_| !self.is_witness()) else {
             return refuse("has no data");
         };
+        if self.state.standing() == Standing::Solo {
+            return Ok(latest);
+        }
         let leads = |peer: &Peer| peer.is_live() && peer.report.as_ref().is_some_and(|report| report.leading);
         if self.is_leader() || self.peers.iter().any(leads) {
             return refuse("is in a cluster that has a leader");
         }
         let timeline =
-            Timeline { number: number + 1, id: self.random.u64(1..), fork: self.terms().last().index };
+            Timeline { number: latest.number + 1, id: self.random.u64(1..), fork: self.terms().last().index };
         self.state.timelines.push(timeline);
         self.state.floor = None;
         self.state.set_standing(Standing::Solo);
@@ -42,9 +44,9 @@ impl Replica {
         Ok(timeline)
     }
 
-    /// Whether the node's timelines are on its disk.
-    pub fn has_saved_timelines(&self) -> bool {
-        self.writes.saved.timelines == self.state.timelines
+    /// The number of the latest timeline that is on the node's disk.
+    pub fn saved_timeline(&self) -> u64 {
+        self.writes.saved.timelines.last().map_or(0, |timeline| timeline.number)
     }
 
     pub(crate) fn report_to_all(&mut self) {

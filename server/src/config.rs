@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     fs,
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
     time::Duration,
 };
 
@@ -117,7 +117,7 @@ impl Config {
             (!config.app.is_empty(), "app must name the application"),
             (matches!(config.min_copies, 1 | 2), "min_copies is 1 or 2"),
             (usize::from(config.min_copies) <= data_nodes, "min_copies = 2 needs two data nodes"),
-            ((1..=32 << 20).contains(&config.max_input_size.0), "max_input_size is from 1 B to 32 MiB"),
+            ((1..=16 << 20).contains(&config.max_input_size.0), "max_input_size is from 1 B to 16 MiB"),
             (config.retain >= ByteSize::mib(1), "retain is at least 1 MiB"),
             (
                 (40..=60_000).contains(&config.silence_timeout.as_millis()),
@@ -148,7 +148,14 @@ impl Config {
                     "node {name} cannot use {address}: without authentication, nodes listen only on fixed loopback ports"
                 ));
             }
-            let folder = format!("folder {}", self.data_folder(node).display());
+            let folder = format!(
+                "folder {}",
+                self.data_folder(node)
+                    .components()
+                    .filter(|part| *part != Component::CurDir)
+                    .collect::<PathBuf>()
+                    .display()
+            );
             for thing in [
                 format!("name {name}"),
                 format!("address {}", node.listen),

@@ -3,41 +3,34 @@
 //! A stream asks the node for more, or reads more from its client, only when its last response has been
 //! taken. So a client that does not read costs no memory.
 
-use std::sync::Arc;
-
 use async_stream::try_stream;
-use bytes::Bytes;
-use futures_util::{StreamExt, stream::BoxStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 use twinlog_engine::Request as EngineRequest;
 use twinlog_node::{Call, Reply};
 use twinlog_proto::{
-    AcknowledgeRequest, Delivery, DropConsumerRequest, FRAME_BYTES_MAX, Inputs, Leadership, LogPage,
-    LogRequest, NodeStatus, Nothing, Piece, ProduceRequest, ProduceResponse, StateRequest, SubscribeRequest,
-    Timeline, produce_request, produce_response,
+    AcknowledgeRequest, Delivery, DropConsumerRequest, Leadership, LogPage, LogRequest, NodeStatus, Nothing,
+    Piece, ProduceRequest, ProduceResponse, REQUEST_BYTES_MAX, StateRequest, SubscribeRequest, Timeline,
     twinlog_server::{Twinlog, TwinlogServer},
 };
 
-use crate::hub::Handle;
-
-/// How much of all senders' inputs may wait for the engine.
-const WAITING_BYTES_MAX: u32 = 16 << 20;
-/// What a request counts for beside its inputs.
-const REQUEST_OVERHEAD_BYTES: usize = 512;
+use crate::{
+    hub::Handle,
+    session::{Room, Session},
+};
 
 type Unary<T> = Result<Response<T>, Status>;
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(crate) async fn routes(node: Handle) -> anyhow::Result<Routes> {
-    let api = Api { node, room: Arc::new(Semaphore::new(WAITING_BYTES_MAX as usize)) };
+    let api = Api { node, room: Room::default() };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TwinlogServer<Api>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(twinlog_proto::DESCRIPTORS)
     };
-    Ok(Routes::new(TwinlogServer::new(api).max_decoding_message_size(FRAME_BYTES_MAX))
+    Ok(Routes::new(TwinlogServer::new(api).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?))
@@ -45,29 +38,7 @@ pub(crate) async fn routes(node: Handle) -> anyhow::Result<Routes> {
 
 struct Api {
     node: Handle,
-    room: Arc<Semaphore>,
-}
-
-/// Inputs that take up room until the engine has dropped them.
-struct Waiting(Bytes, #[expect(dead_code, reason = "it is held to be dropped")] OwnedSemaphorePermit);
-
-impl AsRef<[u8]> for Waiting {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-async fn admit(request: ProduceRequest, room: &Arc<Semaphore>) -> Result<EngineRequest, Status> {
-    let bytes =
-        (prost::Message::encoded_len(&request) + REQUEST_OVERHEAD_BYTES).min(WAITING_BYTES_MAX as usize);
-    let permit = room.clone().acquire_many_owned(bytes as u32).await.expect("the semaphore is never closed");
-    match request.body.ok_or_else(|| Status::invalid_argument("the request is empty"))? {
-        produce_request::Body::Open(open) => Ok(EngineRequest::Open(open)),
-        produce_request::Body::Inputs(inputs) => Ok(EngineRequest::Inputs(Inputs {
-            inputs: Bytes::from_owner(Waiting(inputs.inputs, permit)),
-            ..inputs
-        })),
-    }
+    room: Room,
 }
 
 impl Api {
@@ -80,7 +51,7 @@ impl Api {
     }
 }
 
-fn unexpected(reply: Reply) -> Status {
+pub(crate) fn unexpected(reply: Reply) -> Status {
     Status::internal(format!("unexpected reply {reply:?}"))
 }
 
@@ -103,39 +74,10 @@ impl Twinlog for Api {
     }
 
     async fn produce(&self, request: Request<Streaming<ProduceRequest>>) -> Unary<Self::ProduceStream> {
-        let (mut line, room) = (self.node.line(), self.room.clone());
-        let mut requests = Box::pin(request.into_inner().then(move |request| {
-            let room = room.clone();
-            async move { admit(request?, &room).await }
-        }));
+        let mut session = Session::new(self.node.line(), request.into_inner(), self.room.clone());
         Ok(Response::new(Box::pin(try_stream! {
-            let (mut has_opened, mut is_sending) = (false, true);
             loop {
-                let next = tokio::select! {
-                    biased;
-                    reply = line.receive() => Ok(reply),
-                    request = requests.next(), if is_sending => Err(request),
-                };
-                let body = match next {
-                    Ok(reply) => match reply? {
-                        Reply::Opened(opened) => produce_response::Body::Opened(opened),
-                        Reply::Answers(answers) => produce_response::Body::Answers(answers),
-                        other => Err(unexpected(other))?,
-                    },
-                    Err(None) => {
-                        is_sending = false;
-                        continue;
-                    }
-                    Err(Some(request)) => {
-                        let request = request?;
-                        if matches!(request, EngineRequest::Open(_)) == std::mem::replace(&mut has_opened, true) {
-                            Err(Status::invalid_argument("a stream opens one source, with its first request"))?;
-                        }
-                        line.send(Call::Engine(request));
-                        continue;
-                    }
-                };
-                yield ProduceResponse { body: Some(body) };
+                yield session.next_response().await?;
             }
         })))
     }

@@ -18,9 +18,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{
     sync::{Mutex, OnceCell},
+    task::spawn_blocking,
     time::timeout,
 };
 use twinlog_client::{Client, Codec, CodecError, DenialKind, Error, Outcome, Producer};
+use twinlog_proto::system::NO_ROOM_FOR_KEY;
 
 use crate::Config;
 
@@ -28,6 +30,8 @@ use crate::Config;
 const PRIMARY_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a request that has been sent on waits for its outcome.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(3);
+/// A larger body is parsed on another thread, since this one also sends the heartbeats.
+const INLINE_BYTES_MAX: usize = 16 << 10;
 const KEY_BYTES_MAX: usize = 255;
 /// JSON can be this many times as large as the message that it describes, as when text is escaped.
 const JSON_FACTOR: usize = 6;
@@ -166,7 +170,10 @@ async fn post_input(
     let body = body.map_err(|rejection| Problem(rejection.status(), rejection.body_text()))?;
     let (key, codec) = (idempotency_key(&headers)?, gateway.codec().await?);
     let descriptor = codec.input_type(&type_name)?;
-    let payload = Codec::encode(&Codec::parse(&descriptor, &body)?);
+    let (kind, is_large) = (descriptor.clone(), body.len() > INLINE_BYTES_MAX);
+    let encode = move || Codec::parse(&kind, &body).map(|message| Codec::encode(&message));
+    let payload =
+        if is_large { spawn_blocking(encode).await.expect("parsing does not panic") } else { encode() }?;
     let bytes_max = codec.catalog().input_bytes_max;
     if payload.len() as u64 > bytes_max {
         return Err(Problem(
@@ -182,7 +189,9 @@ async fn post_input(
         Problem(StatusCode::SERVICE_UNAVAILABLE, format!("{error}; {advice}"))
     })?;
     if answer.outcome == Outcome::Refused {
-        return Err(Problem(StatusCode::UNPROCESSABLE_ENTITY, answer.reason().into()));
+        let is_full = answer.reason() == NO_ROOM_FOR_KEY;
+        let status = if is_full { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::UNPROCESSABLE_ENTITY };
+        return Err(Problem(status, answer.reason().into()));
     }
     Ok(Json(json!({
         "outcome": answer.outcome.name(),

@@ -8,15 +8,17 @@ mod grpc;
 mod http;
 mod hub;
 mod peers;
+mod session;
 mod wire;
 mod workers;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{future::ready, io, net::SocketAddr, os::fd::AsRawFd, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, Stream, TryStreamExt};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     signal::unix::{SignalKind, signal},
 };
 use tonic::{
@@ -31,6 +33,8 @@ use twinlog_txlog::{Folder, Log, SnapshotFile};
 pub use config::{Config, ConfigError, NodeConfig};
 
 use crate::{hub::Hub, workers::Workers};
+
+const SPARE_DESCRIPTORS: u64 = 64;
 
 /// Runs the node `me` of a cluster until it is told to end, or cannot go on.
 pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<()> {
@@ -64,10 +68,11 @@ pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<(
         .accept_http1(true)
         .initial_stream_window_size(2 << 20)
         .initial_connection_window_size(16 << 20)
+        .max_concurrent_streams(16_384)
         .max_frame_size(1 << 20)
         .http2_keepalive_interval(Some(Duration::from_secs(30)))
         .add_routes(Routes::from(http::guard(routes)))
-        .serve_with_incoming(TcpIncoming::from(clients).with_nodelay(Some(true)));
+        .serve_with_incoming(accept(clients));
     tracing::info!("serving on {}", me.url());
     tokio::spawn(api);
     hub.run(config.tick(), workers, links)
@@ -88,6 +93,16 @@ pub fn told_to_end() -> io::Result<impl Future<Output = ()>> {
 
 async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Clients' connections. They are turned away before they use up the descriptors that the log needs.
+fn accept(listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
+    let limit = getrlimit(Resource::Nofile);
+    let raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let allowed = if raised.is_ok() { limit.maximum } else { limit.current }.unwrap_or(u64::MAX);
+    // A new descriptor is always the lowest that is free.
+    let has_room = move |stream: &TcpStream| stream.as_raw_fd() as u64 + SPARE_DESCRIPTORS < allowed;
+    TcpIncoming::from(listener).with_nodelay(Some(true)).try_filter(move |stream| ready(has_room(stream)))
 }
 
 fn describe(state: &NodeState) -> String {

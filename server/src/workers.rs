@@ -5,7 +5,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::mpsc::{Receiver, Sender, channel},
     thread,
-    time::SystemTime,
+    time::{Instant, SystemTime},
 };
 
 use anyhow::anyhow;
@@ -33,14 +33,16 @@ impl Workers {
     ) -> io::Result<Workers> {
         Ok(Workers {
             engine: spawn("engine", node, move |first, commands, node| {
-                engine.handle(first);
+                engine.handle(first, now());
                 loop {
-                    commands.try_iter().for_each(|command| engine.handle(command));
+                    commands.try_iter().for_each(|command| engine.handle(command, now()));
+                    let started = Instant::now();
                     let has_worked = engine.work(now());
                     iter::from_fn(|| engine.poll()).for_each(|event| node.tell(Event::Engine(event)));
                     if !has_worked {
                         return Ok(());
                     }
+                    engine.pace(started.elapsed());
                 }
             })?,
             // Whatever arrives while the disk is busy shares the next sync.

@@ -38,7 +38,7 @@ pub(crate) struct Clients {
     subscribers: Vec<Subscriber>,
     reader: Option<Reader>,
     /// No client goes back to an earlier timeline.
-    timeline: u64,
+    pub timeline: u64,
     consumer_exists: bool,
     tables_read: u64,
 }

@@ -21,8 +21,8 @@ pub(crate) struct Faults {
     old_copy: Option<MemoryDisk>,
     /// No fault is dealt until the cluster is healthy after this time. One more might destroy the last copy.
     calm_after: Option<Time>,
-    /// The node that the operator is about to promote.
-    promoting: Option<usize>,
+    /// The node that the operator is about to promote, and its timeline. The others are kept down until then.
+    pub promoting: Option<(usize, u64)>,
 }
 
 impl Faults {
@@ -254,7 +254,7 @@ impl World<'_> {
                     .enumerate()
                     .filter(|(other, machine)| *other != node && !machine.member.witness);
                 lost.for_each(|(_, machine)| machine.disk = MemoryDisk::default());
-                self.faults.promoting = Some(node);
+                self.faults.promoting = Some((node, self.clients.timeline.max(1)));
             }
         }
         true
@@ -284,9 +284,11 @@ impl World<'_> {
         if self.faults.calm_after.is_some_and(|after| self.now > after && self.is_healthy()) {
             self.faults.calm_after = None;
         }
-        if let Some(node) = self.faults.promoting {
+        if let Some((node, _)) = self.faults.promoting {
             self.call_and_forget(node, Call::Promote);
-            self.faults.promoting.take_if(|_| self.machines[node].leadership.term > 0);
+            self.faults
+                .promoting
+                .take_if(|(_, timeline)| self.machines[node].leadership.timeline > *timeline);
         }
         if self.random.u8(..4) > 0 {
             return;

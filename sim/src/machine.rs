@@ -104,6 +104,10 @@ impl Machine {
 
 impl World<'_> {
     pub(crate) fn start(&mut self, node: usize) -> Verdict {
+        if self.faults.promoting.is_some_and(|(promoted, _)| promoted != node) {
+            self.at(self.now + TICK, Happening::Start { node });
+            return Ok(());
+        }
         let (scenario, machine) = (self.scenario, &mut self.machines[node]);
         if machine.process.is_some() || self.now < machine.down_until {
             return Ok(());
@@ -255,7 +259,7 @@ impl World<'_> {
         let now = self.machines[node].clock + self.now;
         let Process { engine, commands, .. } = self.process(node);
         let unapplied = commands.iter().filter(|command| matches!(command, Command::Apply(_))).count();
-        commands.drain(..).for_each(|command| engine.handle(command));
+        commands.drain(..).for_each(|command| engine.handle(command, now));
         while engine.work(now) {}
         let events: Vec<_> = std::iter::from_fn(|| engine.poll()).collect();
         let batches = events.iter().filter(|event| matches!(event.kind, EventKind::Batch(_))).count();

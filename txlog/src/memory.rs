@@ -30,6 +30,8 @@ struct File {
     durable: Vec<u8>,
     /// The two agree below this offset.
     clean_to: usize,
+    /// A byte that cannot be read until it is written again.
+    unreadable: Option<u64>,
 }
 
 impl MemoryDisk {
@@ -45,7 +47,7 @@ impl MemoryDisk {
             }
         }
         for file in kept.values() {
-            let File { cached, durable, clean_to } = &mut *file.borrow_mut();
+            let File { cached, durable, clean_to, .. } = &mut *file.borrow_mut();
             if cached.len() != durable.len() && survives() {
                 durable.resize(cached.len(), 0);
             }
@@ -70,6 +72,11 @@ impl MemoryDisk {
         for byte in [cached, durable].into_iter().filter_map(|bytes| bytes.get_mut(offset as usize)) {
             *byte ^= 1 << (bit % 8);
         }
+    }
+
+    /// Makes one byte of a file give an error when it is read, as a bad sector does.
+    pub fn make_unreadable(&self, file: &str, offset: u64) {
+        self.0.borrow().named[file].borrow_mut().unreadable = Some(offset);
     }
 
     /// Lets so many changes and syncs succeed, and fails the next one. `None` takes that back.
@@ -124,7 +131,12 @@ impl Disk for MemoryDisk {
         if offset >= end {
             return Ok(Vec::new());
         }
-        Ok(self.0.borrow().named[file].borrow().cached[offset as usize..end as usize].to_vec())
+        let file = self.0.borrow().named[file].clone();
+        let file = file.borrow();
+        match file.unreadable.filter(|byte| (offset..end).contains(byte)) {
+            Some(_) => Err(io::Error::other("simulated bad sector")),
+            None => Ok(file.cached[offset as usize..end as usize].to_vec()),
+        }
     }
 
     fn write(&mut self, file: &str, offset: u64, parts: &[&[u8]]) -> io::Result<()> {
@@ -134,6 +146,7 @@ impl Disk for MemoryDisk {
             return Err(ErrorKind::StorageFull.into());
         }
         self.edit(file, |file| {
+            file.unreadable.take_if(|byte| (start..end).contains(&(*byte as usize)));
             file.clean_to = file.clean_to.min(start);
             file.cached.resize(file.cached.len().max(end), 0);
             file.cached[start..end].copy_from_slice(&bytes);

@@ -45,6 +45,13 @@ impl Segment {
         self.offsets.shrink_to_fit();
     }
 
+    /// The bytes needed, and as many as are wanted if those can be read too. A bad sector shows as a read
+    /// error, and is damage like any other.
+    fn bytes_at(&self, disk: &mut impl Disk, offset: u64, needed: u64, wanted: u64) -> Bytes {
+        let read = disk.read(&self.file, offset, needed.max(wanted));
+        read.or_else(|_| disk.read(&self.file, offset, needed)).unwrap_or_default().into()
+    }
+
     fn damage(&self, index: u64, offset: u64) -> Damage {
         Damage { index, place: Place { file: self.file.clone(), offset } }
     }
@@ -62,7 +69,7 @@ impl Segment {
             let walked = self.offsets.len() - 1;
             let (index, offset) = (self.first + walked as u64, self.offsets[walked]);
             if (window.len() as u64) < HEADER_BYTES {
-                window = disk.read(&self.file, offset, WALK_BYTES)?.into();
+                window = self.bytes_at(disk, offset, HEADER_BYTES, WALK_BYTES);
             }
             match Header::decode(&window, manifest.salt).filter(|header| header.index == index) {
                 Some(header) => {
@@ -112,9 +119,9 @@ impl Segment {
             Ok(offset) => offset,
             Err(damage) => return Ok(Err(damage)),
         };
-        let first = Header::decode(&disk.read(&self.file, offset, HEADER_BYTES)?, salt);
-        let length = first.map_or(0, |header| header.record_bytes().max(bytes_max));
-        let mut rest = Bytes::from(disk.read(&self.file, offset, length)?);
+        let first = Header::decode(&self.bytes_at(disk, offset, HEADER_BYTES, 0), salt);
+        let mut rest =
+            self.bytes_at(disk, offset, first.map_or(0, |header| header.record_bytes()), bytes_max);
         let mut entries = Vec::new();
         while let Some((header, payload)) = record::decode(&rest, salt) {
             let entry = Entry { term: header.term, index: header.index, payload };

@@ -147,6 +147,16 @@ fn a_missing_segment_is_damage_and_not_a_shorter_log() {
 }
 
 #[test]
+fn a_bad_sector_in_an_old_segment_is_mended_like_rot() {
+    let (mut disk, mut log, entries) = filled(20);
+    let file = segments(&mut disk).remove(0);
+    for offset in 0..written_length(&mut disk, &file) {
+        disk.make_unreadable(&file, offset);
+        assert_eq!(mend_all(&mut log, &entries), 1, "at {offset}");
+    }
+}
+
+#[test]
 fn damage_among_trimmed_entries_hides_no_kept_one() {
     let (mut disk, mut log, entries) = filled(4);
     run(&mut log, LogJob::Trim(2)).unwrap();

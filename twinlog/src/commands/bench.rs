@@ -41,7 +41,7 @@ pub(super) struct Bench {
     #[arg(long)]
     hot: bool,
     /// The size of each transfer's memo
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=32 << 20))]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=15 << 20))]
     memo_bytes: u32,
     /// How many senders there are, each with a source of its own
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]

@@ -6,6 +6,7 @@ use std::{
 };
 
 use tracing::Instrument;
+use tracing_appender::non_blocking::NonBlockingBuilder;
 use twinlog_server::Config;
 
 use super::find_node;
@@ -23,7 +24,10 @@ pub(super) struct Node {
 impl Node {
     pub async fn run(self, config: &Config, program: Program) -> anyhow::Result<()> {
         let ((_, me), app) = (find_node(config, &self.name)?, program.into_app(&config.app)?);
-        let logs = tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
+        // A full pipe loses lines, rather than stopping the node.
+        let (stderr, _flush_at_end) =
+            NonBlockingBuilder::default().buffered_lines_limit(4096).finish(io::stderr());
+        let logs = tracing_subscriber::fmt().with_writer(stderr).with_ansi(io::stderr().is_terminal());
         // An application may have set up logging of its own.
         logs.with_target(false).log_internal_errors(false).try_init().ok();
         if self.with_parent {

@@ -1,10 +1,14 @@
 //! `resume`, `promote` and `consumer`
 
-use std::io;
+use std::{collections::BTreeSet, io};
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
-use twinlog_proto::{Cursor, Role, system::CURSORS};
+use twinlog_proto::{
+    Cursor, Held, Role,
+    held::Reason,
+    system::{CURSORS, HELD},
+};
 
 use super::{Cluster, status::Survey};
 use crate::{output, program::bad_use};
@@ -49,9 +53,7 @@ impl Resume {
             "{} is unreachable",
             self.node.as_deref().unwrap_or("every node")
         );
-        if self.quarantine {
-            cluster.client.quarantine_offenders().await?;
-        }
+        let quarantined = if self.quarantine { quarantine_offenders(cluster).await? } else { Vec::new() };
         let mut resumed = Vec::new();
         for (place, (node, _)) in
             chosen().filter(|(_, (_, status))| status.as_ref().is_some_and(|status| status.stop.is_some()))
@@ -59,12 +61,29 @@ impl Resume {
             cluster.client.resume(place).await.with_context(|| format!("cannot resume {}", node.name))?;
             resumed.push(node.name.as_str());
         }
+        for offender in quarantined.iter().filter(|_| !cluster.json) {
+            output::line(format_args!("quarantined {}", output::plain(offender)))?;
+        }
         match resumed.as_slice() {
-            _ if cluster.json => output::line(json!({ "resumed": resumed })),
+            _ if cluster.json => output::line(json!({ "resumed": resumed, "quarantined": quarantined })),
             [] => output::line("no engine had stopped"),
             _ => output::line(format_args!("resumed {}", resumed.join(" and "))),
         }
     }
+}
+
+/// Returns the inputs that were set aside, as SOURCE:SEQ.
+async fn quarantine_offenders(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
+    let quarantined = async || {
+        let held = cluster.client.table::<(String, u64), Held>(HELD.name).await?.into_iter();
+        let names = held
+            .filter(|(_, held)| held.reason() == Reason::Quarantined)
+            .map(|((source, seq), _)| format!("{source}:{seq}"));
+        anyhow::Ok(names.collect::<BTreeSet<_>>())
+    };
+    let before = quarantined().await?;
+    cluster.client.quarantine_offenders().await?;
+    Ok(quarantined().await?.difference(&before).cloned().collect())
 }
 
 impl Promote {

@@ -1,7 +1,9 @@
 //! `send`
 
+mod repeats;
+
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fs::File,
     io::{BufWriter, Write},
     path::PathBuf,
@@ -16,11 +18,9 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use twinlog_client::{Answer, Client, Codec, Error, Outcome, Producer, Receipt};
-use twinlog_proto::{
-    Source,
-    system::{ANONYMOUS, SOURCES},
-};
+use twinlog_proto::{Source, system::SOURCES};
 
+use self::repeats::{check_not_renamed, check_same_rows};
 use super::{Cluster, duration, positive};
 use crate::{
     Program,
@@ -62,7 +62,7 @@ struct Tally {
 
 impl Send {
     pub async fn run(self, cluster: &Cluster, program: Program) -> anyhow::Result<()> {
-        self.file_is_there()?;
+        self.check_paths()?;
         let client = cluster.client.clone().with_timeout(self.timeout);
         // Without a cluster, this program's own copy of the application can still check and count the rows.
         let (codec, unreachable) = match client.codec().await {
@@ -95,10 +95,14 @@ impl Send {
         tally.report(spool.rows(), cluster.json, result)
     }
 
-    fn file_is_there(&self) -> anyhow::Result<()> {
-        match std::fs::metadata(&self.file) {
-            Err(error) if !file::is_stdin(&self.file) => {
-                Err(bad_use(format!("{}: {error}", self.file.display())))
+    fn check_paths(&self) -> anyhow::Result<()> {
+        if file::is_stdin(&self.file) {
+            return Ok(());
+        }
+        self.file.metadata().map_err(|error| bad_use(format!("{}: {error}", self.file.display())))?;
+        match self.outcomes.as_ref().and_then(|path| path.canonicalize().ok()) {
+            Some(outcomes) if self.file.canonicalize().is_ok_and(|file| file == outcomes) => {
+                Err(bad_use("--outcomes names the file to be sent"))
             }
             _ => Ok(()),
         }
@@ -162,44 +166,6 @@ impl Send {
             }
         }
         Ok(())
-    }
-}
-
-/// The rows that a source has settled must be this file's.
-fn check_same_rows(spool: &mut Spool, name: &str, source: &Source) -> anyhow::Result<()> {
-    let advice = "If these are new inputs, give them a source of their own with --source";
-    if source.floor > spool.rows() {
-        let (floor, rows) = (source.floor, spool.rows());
-        return Err(bad_use(format!(
-            "source {name} has already sent {floor} rows, but this file has only {rows}. {advice}"
-        )));
-    }
-    let hashes =
-        spool.hashes(source.ahead.iter().map(|settled| settled.seq).chain([source.floor]).collect())?;
-    let differs_ahead = source
-        .ahead
-        .iter()
-        .any(|settled| hashes.get(&settled.seq).is_some_and(|hash| hash.content != settled.hash));
-    if differs_ahead || hashes.get(&source.floor).is_some_and(|hash| hash.running != source.hash) {
-        return Err(bad_use(format!(
-            "source {name} has already sent other rows than this file begins with. {advice}"
-        )));
-    }
-    Ok(())
-}
-
-/// A copy of a file, such as `pay (1).csv`, must not pay everyone again.
-fn check_not_renamed(spool: &mut Spool, name: &str, others: &BTreeMap<String, Source>) -> anyhow::Result<()> {
-    let others = || others.iter().filter(|(other, _)| !other.starts_with(ANONYMOUS));
-    let hashes = spool.hashes(others().map(|(_, source)| source.floor).collect::<BTreeSet<_>>())?;
-    match others()
-        .find(|(_, source)| hashes.get(&source.floor).is_some_and(|hash| hash.running == source.hash))
-    {
-        Some((other, Source { floor, .. })) => Err(bad_use(format!(
-            "the first {floor} rows of this file have already been sent as source {other}. To send only what is \
-             new, add --source {other:?}. To make all rows take effect again, add --source {name:?}"
-        ))),
-        None => Ok(()),
     }
 }
 
@@ -270,7 +236,7 @@ impl Tally {
                 .filter(|(_, count)| *count > 0)
                 .map(|(name, count)| format!(", {count} {name}"))
                 .collect();
-            output::line(format_args!("{rows} rows{parts}"))?;
+            output::line(format_args!("{rows} {}{parts}", if rows == 1 { "row" } else { "rows" }))?;
         }
         result.with_context(|| {
             format!(

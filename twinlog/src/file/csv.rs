@@ -163,6 +163,9 @@ impl Header<'_> {
                     "there is no column for the field {name}, only {}; use --map {name}=COLUMN or --set {name}=VALUE",
                     names()
                 ),
+                1 if field.is_set => {
+                    format!("--set gives the field {name} a value, but the file has a column for it")
+                }
                 0 | 1 => continue,
                 _ => format!("there is more than one column {column}"),
             };

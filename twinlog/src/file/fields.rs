@@ -17,7 +17,7 @@ pub(crate) struct Mapping {
     /// Give a field this value where the file has no column for it
     #[arg(long, value_name = "FIELD=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
-    /// The decimal mark of a CSV file whose numbers leave it in doubt: . or ,
+    /// The decimal mark, where the numbers leave it in doubt: . or ,
     #[arg(long, value_name = "MARK", value_parser = [".", ","], hide_possible_values = true)]
     decimal: Option<String>,
 }
@@ -42,6 +42,7 @@ pub(super) struct Field {
     /// The name of its column.
     pub column: String,
     pub is_mapped: bool,
+    pub is_set: bool,
     scale: u32,
     /// Whether a file must have it. A number that is left out would silently be 0.
     pub is_required: bool,
@@ -97,7 +98,7 @@ impl Fields {
             }
             _ => {
                 field.fill(&mut self.blank, value, Some('.'))?;
-                field.is_required = false;
+                (field.is_set, field.is_required) = (true, false);
             }
         }
         Ok(())
@@ -111,7 +112,8 @@ impl Fields {
 impl Field {
     fn new(descriptor: FieldDescriptor) -> Field {
         let (kind, column) = (descriptor.kind(), descriptor.name().into());
-        let mut field = Field { descriptor, kind, column, is_mapped: false, scale: 0, is_required: false };
+        let mut field =
+            Field { descriptor, kind, column, is_mapped: false, is_set: false, scale: 0, is_required: false };
         field.is_required = field.is_number() && !field.descriptor.supports_presence();
         field
     }

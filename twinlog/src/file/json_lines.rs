@@ -1,16 +1,9 @@
 //! JSON Lines: one object a line.
 
-use std::{
-    fmt,
-    io::{BufRead, BufReader, Read},
-};
+use std::io::{BufRead, BufReader, Read};
 
 use prost_reflect::DynamicMessage;
-use serde::{
-    Deserializer,
-    de::{MapAccess, Visitor},
-};
-use serde_json::value::RawValue;
+use twinlog_client::Codec;
 
 use super::{
     Flaw, Sink,
@@ -31,18 +24,14 @@ pub(super) fn read(text: impl Read, fields: &Fields, sink: Sink) -> Result<(), F
 }
 
 fn message(json: &[u8], line: u64, fields: &Fields) -> Result<DynamicMessage, Flaw> {
-    let mut reader = serde_json::Deserializer::from_slice(json);
-    let members = reader
-        .deserialize_map(Members)
-        .and_then(|members| reader.end().map(|()| members))
-        .map_err(|error| {
-            let why = error.to_string();
-            Flaw::Cell(
-                line,
-                error.column().max(1).to_string(),
-                why.rsplit_once(" at line ").map_or(&*why, |(why, _)| why).into(),
-            )
-        })?;
+    let members = Codec::members(json).map_err(|error| {
+        let why = error.to_string();
+        Flaw::Cell(
+            line,
+            error.column().max(1).to_string(),
+            why.rsplit_once(" at line ").map_or(&*why, |(why, _)| why).into(),
+        )
+    })?;
     if let Some((key, _)) =
         members.iter().find(|(key, _)| !fields.all.iter().any(|field| is_same_name(key, &field.column)))
     {
@@ -56,7 +45,7 @@ fn message(json: &[u8], line: u64, fields: &Fields) -> Result<DynamicMessage, Fl
         let mut values =
             members.iter().filter(|(key, value)| is_same_name(key, &field.column) && value.get() != "null");
         let filled = match (values.next(), values.next()) {
-            (Some((_, value)), None) => fill(field, &mut message, value.get()),
+            (Some((_, value)), None) => fill(field, &mut message, value.get(), fields.decimal_mark),
             (Some(_), Some(_)) => Err("it is given twice".into()),
             (None, _) if field.is_required => {
                 Err(format!("it is missing; if that means 0, add --set {}=0", field.descriptor.name()))
@@ -68,26 +57,11 @@ fn message(json: &[u8], line: u64, fields: &Fields) -> Result<DynamicMessage, Fl
     Ok(message)
 }
 
-fn fill(field: &Field, message: &mut DynamicMessage, json: &str) -> Result<(), String> {
+fn fill(field: &Field, message: &mut DynamicMessage, json: &str, mark: Option<char>) -> Result<(), String> {
     let is_string = json.starts_with('"') && (field.is_text() || field.is_number());
     match is_string.then(|| serde_json::from_str::<String>(json).ok()).flatten() {
-        Some(text) => field.fill(message, &text, Some('.')),
+        Some(text) => field.fill(message, &text, mark),
         None if field.is_number() => field.fill(message, json, Some('.')),
         None => field.fill_from_json(message, json),
-    }
-}
-
-/// Reads an object's members as they stand, so that no number is rounded and no repeated key is lost.
-struct Members;
-
-impl<'a> Visitor<'a> for Members {
-    type Value = Vec<(String, &'a RawValue)>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("one JSON object on each line")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect()
     }
 }

@@ -42,7 +42,7 @@ pub(super) fn float(text: &str, mark: Option<char>) -> Result<f64, String> {
 fn digits(text: &str, mark: Option<char>) -> Result<Digits, String> {
     if text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok() {
         return Err(
-            "is in scientific notation, so a spreadsheet may have dropped digits; save it in full".into()
+            "is in scientific notation, in which digits may have been dropped; write it out in full".into()
         );
     }
     let unsigned = text.strip_prefix(['-', '−', '+']).unwrap_or(text);

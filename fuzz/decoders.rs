@@ -1,0 +1,11 @@
+//! `cargo fuzz run decoders --sanitizer none -- -malloc_limit_mb=64`
+#![no_main]
+
+#[path = "../tests/cores/decoders.rs"]
+mod decoders;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some((target, bytes)) = bytes.split_first() {
+        decoders::exercise(*target, bytes);
+    }
+});

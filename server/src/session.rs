@@ -1,0 +1,101 @@
+//! A producer's stream, and the back-pressure on it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::{Status, Streaming};
+use twinlog_engine::Request;
+use twinlog_node::{Call, Reply};
+use twinlog_proto::{Inputs, ProduceRequest, ProduceResponse, produce_request, produce_response};
+
+use crate::{grpc::unexpected, hub::Line};
+
+/// How much of all senders' inputs may wait for the engine.
+const WAITING_BYTES_MAX: usize = 16 << 20;
+/// What a request counts for beside its own bytes.
+const REQUEST_OVERHEAD_BYTES: usize = 512;
+
+/// The room for waiting inputs, which all streams share.
+#[derive(Clone)]
+pub(crate) struct Room(Arc<Semaphore>);
+
+impl Default for Room {
+    fn default() -> Room {
+        Room(Arc::new(Semaphore::new(WAITING_BYTES_MAX)))
+    }
+}
+
+impl Room {
+    async fn take(self, bytes: usize) -> OwnedSemaphorePermit {
+        let bytes = (bytes + REQUEST_OVERHEAD_BYTES).min(WAITING_BYTES_MAX);
+        self.0.acquire_many_owned(bytes as u32).await.expect("the semaphore is never closed")
+    }
+}
+
+/// Inputs that take up room until the engine has dropped them.
+struct Waiting {
+    inputs: Bytes,
+    _room: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Waiting {
+    fn as_ref(&self) -> &[u8] {
+        &self.inputs
+    }
+}
+
+pub(crate) struct Session {
+    line: Line,
+    requests: Streaming<ProduceRequest>,
+    room: Room,
+    /// A request that has been read, and has no room yet.
+    next: Option<produce_request::Body>,
+    has_opened: bool,
+    is_sending: bool,
+}
+
+impl Session {
+    pub fn new(line: Line, requests: Streaming<ProduceRequest>, room: Room) -> Session {
+        Session { line, requests, room, next: None, has_opened: false, is_sending: true }
+    }
+
+    /// Passes requests on until there is a response. Between calls it neither reads nor queues for room, so a
+    /// client that takes no responses holds up nobody else.
+    pub async fn next_response(&mut self) -> Result<ProduceResponse, Status> {
+        loop {
+            let bytes = self.next.as_ref().map(produce_request::Body::encoded_len);
+            tokio::select! {
+                biased;
+                reply = self.line.receive() => return response(reply?),
+                room = self.room.clone().take(bytes.unwrap_or(0)), if bytes.is_some() => self.pass_on(room)?,
+                request = self.requests.message(), if bytes.is_none() && self.is_sending => {
+                    let request = request?;
+                    (self.is_sending, self.next) = (request.is_some(), request.and_then(|request| request.body));
+                }
+            }
+        }
+    }
+
+    fn pass_on(&mut self, room: OwnedSemaphorePermit) -> Result<(), Status> {
+        let request = match (self.next.take(), std::mem::replace(&mut self.has_opened, true)) {
+            (Some(produce_request::Body::Open(open)), false) => Request::Open(open),
+            (Some(produce_request::Body::Inputs(frame)), true) => Request::Inputs(Inputs {
+                inputs: Bytes::from_owner(Waiting { inputs: frame.inputs, _room: room }),
+                ..frame
+            }),
+            _ => return Err(Status::invalid_argument("a stream opens one source, with its first request")),
+        };
+        self.line.send(Call::Engine(request));
+        Ok(())
+    }
+}
+
+fn response(reply: Reply) -> Result<ProduceResponse, Status> {
+    let body = match reply {
+        Reply::Opened(opened) => produce_response::Body::Opened(opened),
+        Reply::Answers(answers) => produce_response::Body::Answers(answers),
+        other => return Err(unexpected(other)),
+    };
+    Ok(ProduceResponse { body: Some(body) })
+}

@@ -1,0 +1,212 @@
+//! The engine's limits, on a clock that the test moves.
+
+use std::{collections::BTreeMap, iter, sync::Arc, time::Duration};
+
+use twinlog::{App, Message, Outcome, Result, Table, Tx, fail, prost::Message as _, reject};
+use twinlog_engine::{Action, Caller, Command, Engine, EventKind, Limits, Request, Response, Settings};
+use twinlog_examples::ledger::{self, ACCOUNTS, Account, Deposit, Transfer};
+use twinlog_proto::{
+    Denial, DenialKind, Inputs, Op, Open, Seen, StateRequest,
+    key::Key,
+    packed::{Answer, Input, Packed},
+    system::NO_ROOM_FOR_KEY,
+};
+
+const HOUR: u64 = 3_600_000_000;
+const SENDER: Caller = Caller::Client(1);
+
+/// A leading engine whose every batch commits at once, with one anonymous source open.
+struct Primary {
+    engine: Engine,
+    now: u64,
+    source: String,
+    next_seq: u64,
+    batch_sizes: Vec<usize>,
+    /// What each batch is said to have taken.
+    batch_time: Duration,
+}
+
+impl Primary {
+    fn new(app: App, limits: Limits) -> Primary {
+        let engine = Engine::new(
+            Arc::new(app),
+            Settings { node: "a".into(), on_failure: Action::LogAndContinue, limits },
+            0,
+        );
+        let batch_time = Duration::from_micros(1);
+        let mut primary = Primary {
+            engine,
+            now: HOUR,
+            source: String::new(),
+            next_seq: 1,
+            batch_sizes: Vec::new(),
+            batch_time,
+        };
+        primary.run(Command::Lead);
+        let Some(Ok(Response::Opened(opened))) =
+            primary.run(Command::Call(SENDER, Request::Open(Open::default()))).pop()
+        else {
+            panic!()
+        };
+        Primary { source: opened.name, ..primary }
+    }
+
+    fn run(&mut self, command: Command) -> Vec<std::result::Result<Response, Denial>> {
+        let mut replies = Vec::new();
+        self.batch_sizes.clear();
+        self.engine.handle(command, self.now);
+        loop {
+            let has_worked = self.engine.work(self.now);
+            while let Some(event) = self.engine.poll() {
+                match event.kind {
+                    EventKind::Batch(batch) => {
+                        self.batch_sizes.push(batch.len());
+                        self.engine.handle(Command::Committed(event.txn), self.now);
+                    }
+                    EventKind::Reply(_, reply) => replies.push(reply),
+                    _ => {}
+                }
+            }
+            if !has_worked {
+                return replies;
+            }
+            self.engine.pace(self.batch_time);
+        }
+    }
+
+    /// Sends one frame, and returns each outcome and reason.
+    fn send<M: Message>(&mut self, key: &str, inputs: impl IntoIterator<Item = M>) -> Vec<(Outcome, String)> {
+        let (first_seq, mut packed) = (self.next_seq, Vec::new());
+        for input in inputs {
+            Input { type_id: 0, key, payload: &input.encode_to_vec() }.pack(&mut packed);
+            self.next_seq += 1;
+        }
+        let frame = Inputs {
+            first_seq,
+            confirmed: first_seq - 1,
+            types: vec![M::NAME.into()],
+            inputs: packed.into(),
+        };
+        let mut outcomes = Vec::new();
+        for reply in self.run(Command::Call(SENDER, Request::Inputs(frame))) {
+            let Ok(Response::Answers(answers)) = reply else { panic!("{reply:?}") };
+            outcomes.extend(
+                Answer::all(&answers.answers).flatten().map(|answer| (answer.outcome, answer.reason.into())),
+            );
+        }
+        outcomes
+    }
+
+    fn pass(&mut self, hours: u64) {
+        self.now += hours * HOUR;
+        self.run(Command::Housekeep(0));
+    }
+}
+
+fn deposit(account: u64, amount: i64) -> Deposit {
+    Deposit { account, amount }
+}
+
+#[test]
+fn a_key_holds_for_its_window_and_a_full_budget_refuses_only_new_keys() {
+    let mut primary = Primary::new(ledger::app(), Limits { keys_bytes_max: 1, ..Limits::default() });
+    assert_eq!(primary.send("first", [deposit(1, 1)])[0].0, Outcome::Committed);
+    primary.pass(23);
+    assert_eq!(primary.send("second", [deposit(1, 1)]), [(Outcome::Refused, NO_ROOM_FOR_KEY.into())]);
+    assert_eq!(primary.send("", [deposit(1, 1)])[0].0, Outcome::Committed);
+    assert!(primary.send("first", [deposit(1, 2)])[0].1.contains("another message"));
+    primary.pass(2);
+    assert_eq!(primary.send("second", [deposit(1, 1)])[0].0, Outcome::Committed);
+}
+
+#[test]
+fn an_idle_anonymous_source_expires_and_is_then_refused() {
+    let mut primary = Primary::new(ledger::app(), Limits::default());
+    let mut come_back_after = |hours| {
+        primary.pass(hours);
+        let open = Open { source: primary.source.clone(), owner: 0, seen: Some(Seen::default()) };
+        primary
+            .run(Command::Call(Caller::Client(2), Request::Open(open)))
+            .remove(0)
+            .map(drop)
+            .map_err(|denial| denial.kind)
+    };
+    assert_eq!([23, 23, 25].map(&mut come_back_after), [Ok(()), Ok(()), Err(DenialKind::Fenced)]);
+}
+
+/// Does to a text of `amount` bytes what `account` says.
+fn inflate(tx: &mut Tx, input: Deposit) -> Result<Transfer> {
+    let large = Transfer { memo: "m".repeat(input.amount as usize), ..Transfer::default() };
+    match input.account {
+        0 => Ok(large),
+        1 => Err(fail("large", large.memo)),
+        2 => Err(reject("large").with_reply(&large)),
+        _ => Ok(tx.get(Table::<u64, Transfer>::new("undeclared"), &1)?.unwrap_or_default()),
+    }
+}
+
+#[test]
+fn large_results_make_no_large_transactions() {
+    let mut primary = Primary::new(App::new("inflate").on(inflate), Limits::default());
+    primary.send("", iter::repeat_n(deposit(0, 0), 5000));
+    assert!(
+        primary
+            .send("", iter::repeat_n(deposit(0, 40_000), 1000))
+            .iter()
+            .all(|answer| answer.0 == Outcome::Committed)
+    );
+    assert!(primary.batch_sizes.iter().all(|bytes| *bytes < 2 << 20), "{:?}", primary.batch_sizes);
+
+    let answers =
+        primary.send("", [deposit(0, 17 << 20), deposit(1, 17 << 20), deposit(2, 17 << 20), deposit(3, 0)]);
+    for ((outcome, reason), start) in
+        answers.iter().zip(["oversize", "large: mmm", "oversize", "panic: table undeclared"])
+    {
+        assert!(*outcome == Outcome::Skipped && reason.starts_with(start), "{outcome} {reason}");
+    }
+    assert!(answers.len() == 4 && primary.batch_sizes.iter().sum::<usize>() < 50_000);
+}
+
+#[test]
+fn batches_grow_with_quick_handlers_and_shrink_with_slow_ones() {
+    let mut primary = Primary::new(ledger::app(), Limits::default());
+    let mut batches_for_8000 = |batch_time| {
+        primary.batch_time = batch_time;
+        primary.send("", iter::repeat_n(deposit(1, 1), 8000));
+        primary.batch_sizes.len()
+    };
+    batches_for_8000(Duration::from_millis(1));
+    assert_eq!(batches_for_8000(Duration::from_secs(5)), 1);
+    assert!(batches_for_8000(Duration::from_millis(50)) >= 100);
+}
+
+#[test]
+fn a_scan_sees_one_transaction_while_a_large_table_changes() {
+    let (mut primary, rows) =
+        (Primary::new(ledger::app(), Limits { piece_bytes: 20_000, ..Limits::default() }), 70_000);
+    primary.send("", (0..rows).map(|account| deposit(account, 1)));
+    let (mut request, mut seen) = (
+        Request::ReadState(StateRequest { table: ACCOUNTS.name().into(), ..StateRequest::default() }),
+        BTreeMap::new(),
+    );
+    for round in 0.. {
+        let Ok(Response::Piece(piece)) = primary.run(Command::Call(Caller::Client(2), request)).remove(0)
+        else {
+            panic!()
+        };
+        for put in Op::all(&piece.rows.unwrap().ops) {
+            let Ok(Op::Put { mut key, value, .. }) = put else { panic!() };
+            assert!(
+                seen.insert(<u64 as Key>::decode(&mut key).unwrap(), Account::decode(value).unwrap().balance)
+                    .is_none()
+            );
+        }
+        if piece.last {
+            assert!(round > 10);
+            break;
+        }
+        primary.send("", (0..3000).map(|step| deposit((round * 3000 + step) * 7 % (2 * rows), 1)));
+        request = Request::NextPiece;
+    }
+    assert_eq!(seen, (0..rows).map(|account| (account, 1)).collect());
+}
