@@ -6,6 +6,7 @@ use std::{
     path::Path,
     sync::atomic::{AtomicBool, Ordering},
     thread,
+    time::{Duration, Instant},
 };
 
 use rustix::process::Signal;
@@ -88,6 +89,67 @@ fn deal(cluster: &mut Cluster, links: &Links, victim: &'static str) {
         2 => cluster.signal(victim, Signal::CONT),
         _ => cut(false),
     }
+}
+
+#[test]
+fn service_settles_with_any_one_direction_of_any_link_cut() {
+    let mut cluster = Cluster::init("", "silence_timeout = \"400ms\"");
+    let links = route_through_proxies(&cluster);
+    NODES.iter().for_each(|name| cluster.start_node_from(Path::new(name), name));
+    for proxy in links.values() {
+        cluster.wait_for("protected");
+        proxy.cut(true);
+        // The term has stopped rising once it has outlasted several timeouts, with commits going on.
+        let mut latest = (0, Instant::now());
+        eventually("the term has stopped rising", || {
+            cluster.deposit(1, 1);
+            let logs = cluster.run("log status --json").ok().json();
+            let term = logs["nodes"].as_array()?.iter().filter_map(|node| node["term"].as_u64()).max()?;
+            latest = if term == latest.0 { latest } else { (term, Instant::now()) };
+            (latest.1.elapsed() > Duration::from_secs(2)).then_some(())
+        });
+        proxy.cut(false);
+    }
+}
+
+/// The log kept is far less than what is written while the state is being copied.
+#[test]
+fn a_wiped_backup_catches_up_under_load_although_its_transfers_are_cut_short() {
+    let mut cluster = Cluster::start("", "retain = \"1 MiB\"");
+    cluster.run("bench --accounts 400000 --seconds 0.01").ok();
+    let mut load = cluster.command("bench --accounts 1000 --seconds 1000 --rate 20000").spawn().unwrap();
+    for victim_is_receiver in [true, false] {
+        let (primary, backup) = cluster.pair();
+        let is_trimmed =
+            |node: &serde_json::Value| node["name"] == primary && node["first_txn"].as_u64() > Some(1);
+        eventually("the log is trimmed", || {
+            cluster.run("log status --json").ok().json()["nodes"]
+                .as_array()?
+                .iter()
+                .any(is_trimmed)
+                .then_some(())
+        });
+        cluster.kill(&backup);
+        fs::remove_dir_all(cluster.path(&format!("data/{backup}"))).unwrap();
+        cluster.write(&format!("{backup}.log"), "");
+        cluster.start_node(&backup);
+
+        let partial = cluster.path(&format!("data/{backup}/snapshot.partial"));
+        eventually("a transfer has begun", || {
+            (partial.exists() || cluster.log(&backup).contains("fetched the state")).then_some(())
+        });
+        let victim = if victim_is_receiver { &backup } else { &primary };
+        cluster.kill(victim);
+        cluster.start_node(victim);
+        cluster.wait_for("protected");
+        assert!((1..=2).contains(&cluster.log(&backup).matches("fetched the state").count()));
+        eventually("no partial file is left", || (!partial.exists()).then_some(()));
+    }
+    assert!(load.try_wait().unwrap().is_none(), "the load met no error");
+    load.kill().unwrap();
+    load.wait().unwrap();
+    cluster.deposit(1, 1);
+    cluster.assert_all_hold(&cluster.balances(""));
 }
 
 #[test]

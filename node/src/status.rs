@@ -28,12 +28,15 @@ impl Node {
             waiting_for
                 .extend(self.replica.data_peers().map(|peer| state.members[peer as usize - 1].name.clone()));
         }
-        if let Some(why) = self.pressure().filter(|_| is_leading) {
+        if let Some(why) = self.pressure().filter(|_| is_leading || self.is_disk_low()) {
             problems.push(format!("inputs are held back: {why}"));
         }
         if is_leading && !self.drive.totals.kept_for.is_empty() {
             problems
                 .push(format!("consumer {} holds the log beyond its retention", self.drive.totals.kept_for));
+        } else if self.is_disk_low() && self.drive.totals.kept_for.is_empty() {
+            problems
+                .push(format!("only retention holds {}'s log; free some space, or lower retain", state.name));
         }
         NodeStatus {
             name: state.name.clone(),

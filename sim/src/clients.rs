@@ -7,7 +7,7 @@ use std::{
 };
 
 use twinlog_client::{
-    Receipt,
+    Output, Receipt,
     core::{Inbox, Outbox, Window},
 };
 use twinlog_engine::Request;
@@ -59,6 +59,7 @@ struct Subscriber {
     line: Option<Line>,
     is_asking: bool,
     last_seq: u64,
+    last: Option<Output>,
 }
 
 struct Reader {
@@ -82,7 +83,7 @@ impl Subscriber {
         let channel = random.usize(..catalog.channels.len() * 4).min(catalog.channels.len() - 1);
         let mut inbox = Inbox::new(&catalog.channels[channel]);
         (inbox.request.consumer, inbox.request.from_seq) = (consumer.into(), from_seq);
-        Subscriber { channel, inbox, line: None, is_asking: false, last_seq: 0 }
+        Subscriber { channel, inbox, line: None, is_asking: false, last_seq: 0, last: None }
     }
 }
 
@@ -137,6 +138,7 @@ impl World<'_> {
         }
         (0..2).for_each(|sender| self.keep_sending(sender));
         (0..2).for_each(|subscriber| self.keep_subscribed(subscriber));
+        self.acknowledge_now_and_then();
         let now = self.now;
         let stale = self.clients.reader.take_if(|reader| now > reader.line.heard + PATIENCE);
         self.hang_up(stale.map(|reader| reader.line));
@@ -216,6 +218,16 @@ impl World<'_> {
                 self.some_leader().map(|node| self.connect(node, Call::Engine(Request::Subscribe(request))))
             }
         };
+    }
+
+    fn acknowledge_now_and_then(&mut self) {
+        let consumer = &mut self.clients.subscribers[0];
+        if let Some(output) = consumer.last.as_ref().filter(|_| self.random.u8(..4) == 0) {
+            let request = consumer.inbox.acknowledge(output);
+            if let Some(node) = self.some_leader() {
+                self.call_and_forget(node, Call::Engine(Request::Acknowledge(request)));
+            }
+        }
     }
 
     fn read_table(&mut self, node: usize, table: u32, local: bool) {
@@ -304,7 +316,6 @@ impl World<'_> {
         subscriber.is_asking = false;
         subscriber.inbox.on_delivery(delivery);
         self.clients.consumer_exists |= place == 0;
-        let mut last = None;
         while let Some(output) = subscriber.inbox.pop().map_err(|error| format!("P5: {error}"))? {
             self.oracle.on_output(subscriber.channel, &output)?;
             if place == 0 && output.seq != subscriber.last_seq + 1 {
@@ -313,16 +324,10 @@ impl World<'_> {
                     output.seq, subscriber.last_seq
                 ));
             }
-            (subscriber.last_seq, last) = (output.seq, Some(output));
+            (subscriber.last_seq, subscriber.last) = (output.seq, Some(output));
         }
         if subscriber.inbox.duplicates > duplicates {
             self.oracle.reached("output_delivered_again");
-        }
-        if let Some(output) = last.filter(|_| place == 0 && self.random.bool()) {
-            let request = subscriber.inbox.acknowledge(&output);
-            if let Some(node) = self.some_leader() {
-                self.call_and_forget(node, Call::Engine(Request::Acknowledge(request)));
-            }
         }
         self.keep_subscribed(place);
         Ok(())

@@ -17,10 +17,10 @@ pub(crate) struct Faults {
     /// Every fault dealt so far is over by this time.
     pub healed_at: Time,
     /// The node that damage befalls.
-    unlucky: usize,
-    old_copy: Option<MemoryDisk>,
+    pub unlucky: usize,
+    pub old_copy: Option<MemoryDisk>,
     /// No fault is dealt until the cluster is healthy after this time. One more might destroy the last copy.
-    calm_after: Option<Time>,
+    pub calm_after: Option<Time>,
     /// The node that the operator is about to promote, and its timeline. The others are kept down until then.
     pub promoting: Option<(usize, u64)>,
 }
@@ -51,6 +51,7 @@ impl World<'_> {
             (Fault::Damage, _) if world.scenario.layout == Layout::One => true,
             (Fault::Damage, Damage::RotSnapshot | Damage::OldCopy) => world.is_at_ease(),
             (Fault::Damage, _) => world.is_protected(),
+            (Fault::ConsumerFillsDisk, _) => world.is_at_ease(),
             _ => true,
         };
         self.run_until(|world| is_fair(world) || world.now > deadline, "a fault is due")?;
@@ -122,6 +123,7 @@ impl World<'_> {
                     .set_capacity(Some(machine.disk.used_bytes() + self.random.u64(..DISK_RESERVE_BYTES)));
                 machine.full_until = until;
             }
+            Fault::ConsumerFillsDisk => self.let_consumer_fill_disk(node)?,
             Fault::ClockJump => {
                 self.machines[node].clock =
                     self.machines[node].clock + self.random.u64(..1_200_000 * MS) - 600_000 * MS
@@ -146,7 +148,7 @@ impl World<'_> {
         }
     }
 
-    fn crash_now(&mut self, node: usize, until: Time) {
+    pub(crate) fn crash_now(&mut self, node: usize, until: Time) {
         self.machines[node].down_until = self.machines[node].down_until.max(until);
         self.crash(node);
     }
@@ -159,11 +161,11 @@ impl World<'_> {
         links.iter().for_each(|(from, to)| self.network.cut_until[*from][*to] = until);
     }
 
-    fn is_protected(&self) -> bool {
+    pub(crate) fn is_protected(&self) -> bool {
         self.now > self.faults.healed_at + 2 * MS && self.is_healthy() && self.scenario.layout != Layout::One
     }
 
-    fn is_at_ease(&self) -> bool {
+    pub(crate) fn is_at_ease(&self) -> bool {
         self.now > self.faults.healed_at + 500 * MS && self.is_healthy()
     }
 
@@ -195,83 +197,37 @@ impl World<'_> {
         Ok(())
     }
 
-    /// Does the run's kind of damage, if another sound copy exists. Returns whether it did.
-    fn damage(&mut self, until: Time) -> bool {
-        let (node, damage) = (self.faults.unlucky, self.scenario.damage);
-        let synced = self.machines[node].synced;
-        let others = || {
-            self.machines
-                .iter()
-                .enumerate()
-                .filter(|(other, machine)| *other != node && !machine.member.witness)
+    /// Inputs must be refused while there is still room for a snapshot, so that the node can drain unaided.
+    fn let_consumer_fill_disk(&mut self, node: usize) -> Verdict {
+        if !self.is_at_ease() || self.machines[node].member.witness {
+            return Ok(());
+        }
+        let machine = &mut self.machines[node];
+        let snapshot = machine.disk.length("snapshot").expect("reading never fails");
+        machine
+            .disk
+            .set_capacity(Some(machine.disk.used_bytes() + DISK_RESERVE_BYTES + 2 * snapshot + (24 << 10)));
+        (machine.full_until, self.clients.lag_until) = (Time::MAX, Time::MAX);
+        let is_low = |world: &World| {
+            world.machines[node]
+                .status()
+                .is_none_or(|status| status.problems.iter().any(|problem| problem.contains("reserve")))
         };
-        let has_copy =
-            others().any(|(_, other)| other.synced.term == synced.term && other.synced.index >= synced.index);
-        let has_all = others().all(|(_, other)| other.synced <= synced);
-        let may = self.is_protected()
-            && match damage {
-                Damage::RotLog | Damage::RotTail => has_copy,
-                Damage::RotSnapshot | Damage::OldCopy => self.is_at_ease(),
-                Damage::Promote => has_all,
-                Damage::RotManifest | Damage::Wipe | Damage::WipeInBlackout => true,
-            };
-        if !may {
-            return false;
+        let deadline = self.now + 2000 * MS;
+        self.run_until(|world| is_low(world) || world.now > deadline, "the disk is low")?;
+        // A disk that the state itself has filled needs an operator.
+        let snapshot = self.machines[node].disk.length("snapshot").expect("reading never fails");
+        let log = self.machines[node].status().and_then(|status| status.log).map_or(0, |log| log.bytes);
+        if is_low(self) && log > 2 * snapshot + (16 << 10) {
+            self.oracle.reached("disk_filled_by_consumer");
+            (0..self.machines.len()).for_each(|node| self.crash_now(node, 0));
+            self.run_for(500 * MS)?;
+            self.clients.lag_until = 0;
+            self.run_until(|world| !is_low(world), "the disk has drained")?;
         }
-        if damage == Damage::OldCopy && self.faults.old_copy.is_none() {
-            self.faults.old_copy = self.machines[node].disk.copy().ok();
-            return false;
-        }
-        if matches!(damage, Damage::RotTail | Damage::WipeInBlackout | Damage::Promote) {
-            for other in (0..self.machines.len()).filter(|other| *other != node) {
-                let is_first_back = self.machines[other].member.witness && damage != Damage::Promote;
-                self.crash_now(other, if is_first_back { 0 } else { until + 500 * MS });
-            }
-            self.faults.healed_at = until + 500 * MS;
-        }
-        if damage != Damage::RotLog || self.random.bool() {
-            self.crash_now(node, 0);
-        }
-        if matches!(damage, Damage::RotSnapshot | Damage::RotManifest | Damage::OldCopy) {
-            self.faults.calm_after = Some(self.now + 500 * MS);
-        }
-        self.damage_disk(node, damage)
-    }
-
-    fn damage_disk(&mut self, node: usize, damage: Damage) -> bool {
-        match damage {
-            Damage::RotLog | Damage::RotTail => return self.rot(node, "log-", damage == Damage::RotTail),
-            Damage::RotSnapshot => return self.rot(node, "snapshot", false),
-            Damage::RotManifest => return self.rot(node, "manifest", false),
-            Damage::Wipe | Damage::WipeInBlackout => self.machines[node].disk = MemoryDisk::default(),
-            Damage::OldCopy => {
-                self.machines[node].disk = self.faults.old_copy.take().expect("a copy was taken")
-            }
-            Damage::Promote => {
-                let lost = self
-                    .machines
-                    .iter_mut()
-                    .enumerate()
-                    .filter(|(other, machine)| *other != node && !machine.member.witness);
-                lost.for_each(|(_, machine)| machine.disk = MemoryDisk::default());
-                self.faults.promoting = Some((node, self.clients.timeline.max(1)));
-            }
-        }
-        true
-    }
-
-    fn rot(&mut self, node: usize, prefix: &str, at_the_end: bool) -> bool {
-        let disk = &mut self.machines[node].disk;
-        let mut files = disk.list().expect("listing never fails");
-        files.retain(|file| file.starts_with(prefix));
-        let Some(file) = (if at_the_end { files.pop() } else { self.random.choice(files) }) else {
-            return false;
-        };
-        let bytes = disk.read(&file, 0, u64::MAX).expect("reading never fails");
-        let Some(last) = bytes.iter().rposition(|byte| *byte != 0) else { return false };
-        let offset = if at_the_end { last } else { self.random.usize(..=last) };
-        disk.flip_bit(&file, offset as u64, self.random.u8(..));
-        true
+        (self.machines[node].full_until, self.clients.lag_until) = (0, 0);
+        self.faults.healed_at = self.now;
+        Ok(())
     }
 
     /// What an operator would do, after a while.

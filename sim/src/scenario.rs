@@ -81,6 +81,8 @@ pub(crate) enum Fault {
     StallEngineAndIsolate,
     DiskError,
     DiskFull,
+    /// The consumer stops until the log that it holds fills a small disk. All nodes restart, and it goes on.
+    ConsumerFillsDisk,
     ClockJump,
     CutClients,
     RestartSender,
@@ -111,7 +113,7 @@ impl Scenario {
         let fault = select(&[
             Kill, Kill, Kill, Terminate, PowerLoss, PowerLoss, Blackout, Pause, PauseBackupKillPrimary, Isolate,
             CutLink, CutLinkOneWay, BadNetwork, StallDisk, StallEngine, StallEngineAndIsolate, DiskError, DiskFull,
-            ClockJump, CutClients, RestartSender, LagConsumer, Fault::Damage, Fault::Damage, Fault::Damage,
+            ConsumerFillsDisk, ClockJump, CutClients, RestartSender, LagConsumer, Fault::Damage, Fault::Damage, Fault::Damage,
         ][..]);
         let target = select(&[Primary, Primary, Primary, Backup, Last][..]);
         let milliseconds = || prop_oneof![2 => 0..50u64, 4 => 50..500u64, 1 => 500..1500u64];

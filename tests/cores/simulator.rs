@@ -19,7 +19,7 @@ fn a_seeded_batch_passes_and_reaches_the_rare_paths() {
         bad_network stall_disk stall_engine disk_error disk_full clock_jump cut_clients restart_sender lag_consumer \
         rot_log rot_tail rot_snapshot rot_manifest wipe wipe_in_blackout old_copy promote";
     let paths = "failover halted stopped skipped quarantined duplicate cut_tail overwritten rebased mended outdated \
-        rejoined snapshot_damaged snapshot_failed state_fetched disk_low disk_stalled stopped_by_disk \
+        rejoined snapshot_damaged snapshot_failed state_fetched disk_low disk_filled_by_consumer disk_stalled stopped_by_disk \
         output_delivered_again reader_left_behind";
     for (names, counts) in [(faults, &report.faults), (paths, &report.reached)] {
         names.split_whitespace().for_each(|name| assert!(counts.contains_key(name), "{name} never happened"));

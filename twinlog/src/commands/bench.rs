@@ -7,10 +7,7 @@ use futures_util::future::try_join_all;
 use hdrhistogram::Histogram;
 use prost::Message;
 use serde_json::json;
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep_until},
-};
+use tokio::{sync::mpsc, time::Instant};
 use twinlog_client::{Client, Outcome, Producer, Receipt};
 
 use super::{Cluster, positive};
@@ -22,6 +19,8 @@ const TRANSFER: &str = "ledger.Transfer";
 const OPENING_BALANCE: i64 = 10_000_000_000;
 /// So many transfers share one reading of the clock.
 const GROUP: u64 = 256;
+/// At a fixed rate, what falls due within this time is sent together.
+const PACE: Duration = Duration::from_micros(150);
 
 #[derive(clap::Args)]
 pub(super) struct Bench {
@@ -143,8 +142,9 @@ impl Bench {
         while due(sent).unwrap_or(started).max(Instant::now()) < end {
             let mut count = GROUP.min(self.window).min(1 + (64 << 10) / u64::from(self.memo_bytes + 1));
             if let Some(first) = due(sent) {
-                if first > Instant::now() {
-                    sleep_until(first).await;
+                // The runtime's own timers are a millisecond coarse, which would count as latency.
+                if let Some(wait) = (first + PACE).checked_duration_since(Instant::now()) {
+                    tokio::task::spawn_blocking(move || std::thread::sleep(wait)).await?;
                 }
                 count = count.min(1 + (first.elapsed().as_secs_f64() / interval.unwrap_or(1.0)) as u64);
             }
