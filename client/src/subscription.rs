@@ -94,7 +94,9 @@ impl Subscription {
             Ok(None) => self.stream = None,
             Err(denial) => {
                 self.stream = None;
-                self.route.retry(denial)?;
+                if !self.inbox.may_retry(&denial) {
+                    return Err(denial.into());
+                }
             }
         }
         Ok(true)

@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 
 use raft::{ProgressState, eraftpb::Message};
-use twinlog_proto::{Bug, Entry, RaftMessage, peer_frame::Body, planted, raft_message::Kind};
+use twinlog_proto::{Bug, Entry, MemberId, RaftMessage, peer_frame::Body, planted, raft_message::Kind};
 
 use crate::{HEARTBEAT_TICKS, Notice, Replica, SILENCE_TICKS, STALL_TICKS};
 
@@ -48,12 +48,18 @@ impl Replica {
 
     pub(crate) fn order_shipment(&mut self, append: &Message) {
         let is_current = self.is_leader() && append.term == self.term();
+        let is_probing = self.is_probing(append.to);
         let Some(peer) = self.peer(append.to).filter(|_| is_current) else { return };
-        if append.index != peer.shipment.ordered {
+        // Raft heeds the refusal of a probe only if that was for the very position it named.
+        if append.index != peer.shipment.ordered || is_probing {
             peer.shipment = Shipment { sent: append.index, is_due: true, ..Shipment::default() };
         }
         peer.shipment.is_due |= append.entries.is_empty();
         peer.shipment.ordered = append.index + append.entries.len() as u64;
+    }
+
+    fn is_probing(&self, id: MemberId) -> bool {
+        self.raft.raft.prs().get(id).is_some_and(|progress| progress.state != ProgressState::Replicate)
     }
 
     pub(crate) fn tick_shipping(&mut self) {
@@ -110,12 +116,10 @@ impl Replica {
             }
             return false;
         };
-        let is_probing =
-            self.raft.raft.prs().get(id).is_some_and(|progress| progress.state != ProgressState::Replicate);
         let entries = if self.peers[place].member.witness {
             self.next_for_witness(place)
         } else {
-            self.next_for_copy(place, is_probing)
+            self.next_for_copy(place)
         };
         let shipment = &mut self.peers[place].shipment;
         if !std::mem::take(&mut shipment.is_due) && entries.is_empty() {
@@ -140,8 +144,8 @@ impl Replica {
         true
     }
 
-    fn next_for_copy(&mut self, place: usize, is_probing: bool) -> Vec<Entry> {
-        let matched = self.matched(self.peers[place].id);
+    fn next_for_copy(&mut self, place: usize) -> Vec<Entry> {
+        let (matched, is_probing) = (self.matched(self.peers[place].id), self.is_probing(self.peers[place].id));
         let Shipment { sent, ordered, ref mut unacknowledged, .. } = self.peers[place].shipment;
         unacknowledged.retain(|(index, _)| *index > matched);
         let has_room = match is_probing {

@@ -295,7 +295,7 @@ impl World<'_> {
         let subscriber = &mut self.clients.subscribers[place];
         let delivery = match reply {
             Ok(Reply::Delivery(delivery)) => delivery,
-            Err(Denial { kind: DenialKind::Unavailable, .. }) => {
+            Err(denial) if subscriber.inbox.may_retry(&denial) => {
                 let line = subscriber.line.take();
                 self.hang_up(line);
                 return Ok(());

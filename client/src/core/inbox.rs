@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use bytes::{Buf, Bytes};
 use twinlog_proto::{
-    AcknowledgeRequest, Delivery, Message, Outputs, Seen, SubscribeRequest,
+    AcknowledgeRequest, Delivery, Denial, DenialKind, Message, Outputs, Seen, SubscribeRequest,
     packed::{Malformed, Packed, Typed},
 };
 
@@ -50,6 +50,8 @@ pub struct Inbox {
     pub duplicates: u64,
     /// The highest number passed on.
     last_seq: u64,
+    /// Where the present connection was asked to begin.
+    asked_from: u64,
     timeline_id: u64,
     types: Vec<Arc<str>>,
     runs: VecDeque<Outputs>,
@@ -67,6 +69,7 @@ impl Inbox {
             keeps_duplicates: false,
             duplicates: 0,
             last_seq: 0,
+            asked_from: 0,
             timeline_id: 0,
             types: Vec::new(),
             runs: VecDeque::new(),
@@ -76,7 +79,15 @@ impl Inbox {
     /// The request for a new connection. A durable consumer gets again all that it has not acknowledged.
     pub fn reconnect(&mut self) -> SubscribeRequest {
         self.runs.clear();
+        self.asked_from = self.request.from_seq;
         self.request.clone()
+    }
+
+    /// Whether another connection may do better after this denial. What was being delivered again can be
+    /// gone because it has been acknowledged meanwhile.
+    pub fn may_retry(&self, denial: &Denial) -> bool {
+        let has_moved_on = !self.request.consumer.is_empty() && self.request.from_seq > self.asked_from;
+        denial.kind == DenialKind::Unavailable || denial.kind == DenialKind::Gone && has_moved_on
     }
 
     /// Takes a delivery.
