@@ -81,7 +81,7 @@ impl Replica {
     }
 
     fn is_lone_voter(&self) -> bool {
-        self.peers.is_empty() || self.state.standing() == Standing::Solo
+        self.raft.raft.prs().is_singleton()
     }
 
     fn may_lead(&self) -> bool {

@@ -134,14 +134,7 @@ impl Replica {
     pub(crate) fn on_synced(&mut self, number: u64) {
         self.writes.waited = 0;
         while let Some(write) = self.writes.unsynced.pop_front_if(|write| write.number <= number) {
-            if let Some(state) = write.state {
-                if (state.standing, &state.timelines)
-                    != (self.writes.saved.standing, &self.writes.saved.timelines)
-                {
-                    self.report_to_all();
-                }
-                self.writes.saved = state;
-            }
+            write.state.into_iter().for_each(|state| self.on_state_saved(state));
             self.release(write.ready, write.messages);
         }
         self.entries.evict(self.synced(), self.limits.cache_bytes);

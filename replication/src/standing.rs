@@ -145,7 +145,7 @@ impl Replica {
             Standing::Cut if ours().any(|report| report.leading && report.term >= self.term()) => {
                 Standing::Voter
             }
-            Standing::Joining if count(&[Standing::Voter]) > 0 => Standing::Voter,
+            Standing::Joining if voters > 0 => Standing::Voter,
             Standing::Solo => return self.let_others_vote(),
             Standing::Voter if self.term() == 0 && self.is_founder() && voters == all => {
                 return self.campaign_once();
@@ -196,13 +196,23 @@ impl Replica {
         }
     }
 
-    /// Ends a promoted node's time as the only voter. The others learn of it only once it is on the disk,
-    /// and take this log's end as their floor, so no commit made alone can be voted away.
+    /// Ends a promoted node's time as the only voter. The others take this log's end as their floor, so no
+    /// commit made alone can be voted away.
     fn let_others_vote(&mut self) {
         if self.is_leader() && self.peers.iter().all(|peer| peer.pace.in_step) {
             self.state.set_standing(Standing::Voter);
+        }
+    }
+
+    /// Others count towards a commit, and learn that they may vote, only once no restart can take that back.
+    pub(crate) fn on_state_saved(&mut self, saved: NodeState) {
+        let before = std::mem::replace(&mut self.writes.saved, saved);
+        if before.standing() == Standing::Solo && [self.writes.saved.standing(), self.state.standing()] == [Standing::Voter; 2] {
             self.set_others_voting(true);
             self.notice(Notice::Rejoined);
+        }
+        if (before.standing, &before.timelines) != (self.writes.saved.standing, &self.writes.saved.timelines) {
+            self.report_to_all();
         }
     }
 
