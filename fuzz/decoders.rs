@@ -1,4 +1,4 @@
-//! `cargo fuzz run decoders --sanitizer none -- -malloc_limit_mb=64`
+//! The fuzz target. `fuzz/run` builds and runs it.
 #![no_main]
 
 #[path = "../tests/cores/decoders.rs"]

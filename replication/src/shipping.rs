@@ -145,7 +145,8 @@ impl Replica {
     }
 
     fn next_for_copy(&mut self, place: usize) -> Vec<Entry> {
-        let (matched, is_probing) = (self.matched(self.peers[place].id), self.is_probing(self.peers[place].id));
+        let (matched, is_probing) =
+            (self.matched(self.peers[place].id), self.is_probing(self.peers[place].id));
         let Shipment { sent, ordered, ref mut unacknowledged, .. } = self.peers[place].shipment;
         unacknowledged.retain(|(index, _)| *index > matched);
         let has_room = match is_probing {

@@ -207,11 +207,14 @@ impl Replica {
     /// Others count towards a commit, and learn that they may vote, only once no restart can take that back.
     pub(crate) fn on_state_saved(&mut self, saved: NodeState) {
         let before = std::mem::replace(&mut self.writes.saved, saved);
-        if before.standing() == Standing::Solo && [self.writes.saved.standing(), self.state.standing()] == [Standing::Voter; 2] {
+        if before.standing() == Standing::Solo
+            && [self.writes.saved.standing(), self.state.standing()] == [Standing::Voter; 2]
+        {
             self.set_others_voting(true);
             self.notice(Notice::Rejoined);
         }
-        if (before.standing, &before.timelines) != (self.writes.saved.standing, &self.writes.saved.timelines) {
+        if (before.standing, &before.timelines) != (self.writes.saved.standing, &self.writes.saved.timelines)
+        {
             self.report_to_all();
         }
     }

@@ -3,13 +3,17 @@
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, ErrorKind, IoSlice, Read, Seek, SeekFrom, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
+    thread,
+    time::Duration,
 };
 
 use crate::Disk;
 
 const OPEN_FILES_MAX: usize = 8;
+const FREE_STEP_BYTES: u64 = 4 << 20;
+const FREE_PAUSE: Duration = Duration::from_millis(20);
 
 /// A [`Disk`] that is a folder of the file system, private to its owner.
 pub struct Folder {
@@ -37,6 +41,21 @@ impl Folder {
         Ok(folder)
     }
 
+    /// Has `unlink` take a file's name away, and frees a large file's space little by little. Freeing it at
+    /// once holds up every sync on the file system, the log's included.
+    fn unlink(&self, name: &str, unlink: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let path = self.path.join(name);
+        let doomed = OpenOptions::new().write(true).open(&path).and_then(|file| Ok((file, File::open(&self.path)?)));
+        unlink(&path)?;
+        // A file that has another name, as in someone's backup, must stay whole.
+        let is_large = |file: &File| file.metadata().is_ok_and(|about| about.len() > FREE_STEP_BYTES && about.nlink() == 0);
+        if let Some((file, folder)) = doomed.ok().filter(|(file, _)| is_large(file)) {
+            // If anything fails, closing the file frees the rest.
+            thread::Builder::new().spawn(move || folder.sync_all().and_then(|()| shrink(&file))).ok();
+        }
+        Ok(())
+    }
+
     /// Runs `action` on an open file, and names the file in any error.
     fn with<T>(
         &mut self,
@@ -60,6 +79,14 @@ impl Folder {
         self.open.push(entry);
         result
     }
+}
+
+fn shrink(file: &File) -> io::Result<()> {
+    for step in (0..file.metadata()?.len() / FREE_STEP_BYTES).rev() {
+        file.set_len(step * FREE_STEP_BYTES)?;
+        thread::sleep(FREE_PAUSE);
+    }
+    Ok(())
 }
 
 fn or_default_if_absent<T: Default>(result: io::Result<T>) -> io::Result<T> {
@@ -114,12 +141,12 @@ impl Disk for Folder {
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
         self.open.retain(|(open, _)| open != from && open != to);
-        fs::rename(self.path.join(from), self.path.join(to))
+        self.unlink(to, |to| fs::rename(self.path.join(from), to))
     }
 
     fn remove(&mut self, file: &str) -> io::Result<()> {
         self.open.retain(|(open, _)| open != file);
-        or_default_if_absent(fs::remove_file(self.path.join(file)))
+        or_default_if_absent(self.unlink(file, |file| fs::remove_file(file)))
     }
 
     fn sync_folder(&mut self) -> io::Result<()> {
