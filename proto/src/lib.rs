@@ -31,6 +31,9 @@ pub const REQUEST_BYTES_MAX: usize = 32 << 20;
 /// The largest response or peer frame that a client or a node accepts.
 pub const FRAME_BYTES_MAX: usize = 128 << 20;
 
+/// Terms, indexes and counts from a disk or a peer must be below this, so that nothing overflows.
+pub const NUMBER_MAX: u64 = 1 << 62;
+
 /// A member's place in its cluster's list of members, from 1.
 pub type MemberId = u64;
 

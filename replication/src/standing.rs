@@ -7,14 +7,13 @@
 
 use raft::eraftpb::{ConfChange, ConfChangeType};
 use twinlog_proto::{
-    Bug, Denial, DenialKind, MemberId, NodeState, Position, Report, Standing, Timeline, peer_frame::Body,
-    planted,
+    Bug, Denial, DenialKind, MemberId, NUMBER_MAX, NodeState, Position, Report, Standing, Timeline,
+    peer_frame::Body, planted,
 };
 use twinlog_txlog::{Terms, Write};
 
 use crate::{
     Effect, Fatal, Notice, Replica, entries::Entries, peer::Peer, replica::timeline_id, storage::start_raft,
-    wire::NUMBER_MAX,
 };
 
 impl Replica {

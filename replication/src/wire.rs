@@ -2,12 +2,9 @@
 //! never sees a message that would make it panic.
 
 use raft::eraftpb::{self, MessageType};
-use twinlog_proto::{MemberId, Position, RaftMessage, raft_message::Kind};
+use twinlog_proto::{MemberId, NUMBER_MAX, Position, RaftMessage, raft_message::Kind};
 
 use crate::storage::snapshot_at;
-
-/// Terms and indexes above this are refused, so that nothing overflows.
-pub(crate) const NUMBER_MAX: u64 = 1 << 62;
 
 const KINDS: [(Kind, MessageType); 10] = [
     (Kind::Append, MessageType::MsgAppend),

@@ -45,10 +45,13 @@ impl Folder {
     /// once holds up every sync on the file system, the log's included.
     fn unlink(&self, name: &str, unlink: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let path = self.path.join(name);
-        let doomed = OpenOptions::new().write(true).open(&path).and_then(|file| Ok((file, File::open(&self.path)?)));
+        let doomed =
+            OpenOptions::new().write(true).open(&path).and_then(|file| Ok((file, File::open(&self.path)?)));
         unlink(&path)?;
         // A file that has another name, as in someone's backup, must stay whole.
-        let is_large = |file: &File| file.metadata().is_ok_and(|about| about.len() > FREE_STEP_BYTES && about.nlink() == 0);
+        let is_large = |file: &File| {
+            file.metadata().is_ok_and(|about| about.len() > FREE_STEP_BYTES && about.nlink() == 0)
+        };
         if let Some((file, folder)) = doomed.ok().filter(|(file, _)| is_large(file)) {
             // If anything fails, closing the file frees the rest.
             thread::Builder::new().spawn(move || folder.sync_all().and_then(|()| shrink(&file))).ok();

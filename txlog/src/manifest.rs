@@ -6,7 +6,7 @@
 use std::io;
 
 use prost::Message;
-use twinlog_proto::Manifest;
+use twinlog_proto::{Manifest, NUMBER_MAX};
 
 use crate::{Disk, Error, record};
 
@@ -70,6 +70,6 @@ fn read(disk: &mut impl Disk, copy: &str) -> io::Result<Option<ManifestFiles>> {
 fn is_consistent(manifest: &Manifest) -> bool {
     let base = manifest.base.unwrap_or_default();
     let positions = || std::iter::once(&base).chain(&manifest.term_starts);
-    manifest.synced >= base.index
+    (base.index..NUMBER_MAX).contains(&manifest.synced)
         && positions().zip(positions().skip(1)).all(|(a, b)| a.index < b.index && a.term < b.term)
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::{Buf, BufMut, Bytes};
-use twinlog_proto::{Bug, planted};
+use twinlog_proto::{Bug, NUMBER_MAX, planted};
 
 use crate::Disk;
 
@@ -54,13 +54,14 @@ impl Header {
             return None;
         }
         fields.advance(1);
-        Some(Header {
+        let header = Header {
             index: fields.get_u64_le(),
             term: fields.get_u64_le(),
             synced: fields.get_u64_le(),
             length: fields.get_u32_le(),
             payload_checksum: fields.get_u32_le(),
-        })
+        };
+        (header.index.max(header.term).max(header.synced) < NUMBER_MAX).then_some(header)
     }
 }
 
