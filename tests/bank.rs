@@ -22,7 +22,7 @@ fn real_bank_data_gives_exact_figures_through_three_kills() {
     let orders = "send order.csv --type Transfer --map from=account_id --map to=account_to --map memo=k_symbol --scale amount=2 --json";
     assert_eq!(cluster.run(loans).ok().counts(), "committed=682");
 
-    let mut sender = cluster.command(&format!("{orders} --rate 1000 --outcomes outcomes")).spawn().unwrap();
+    let mut sender = cluster.command(&format!("{orders} --rate 600 --outcomes outcomes")).spawn().unwrap();
     for rows in [500, 1000, 1500] {
         let settled = || fs::read_to_string(cluster.path("outcomes")).unwrap_or_default().lines().count();
         eventually("more rows have settled", || (settled() > rows).then_some(()));
