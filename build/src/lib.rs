@@ -7,7 +7,8 @@
 //! }
 //! ```
 //!
-//! `twinlog::include_messages!()` then declares one module for each Protobuf package.
+//! `twinlog::include_messages!()` then declares one module for each Protobuf package. A crate whose messages have
+//! `map` fields must depend on `prost` too.
 
 use std::{
     collections::BTreeSet,

@@ -31,6 +31,7 @@ const NAMED: &str = "named";
 #[derive(Default)]
 pub(crate) struct Clients {
     pub send_until: Time,
+    pub quiet_until: Time,
     pub lag_until: Time,
     /// The first has a name, and may restart. The second is anonymous, and uses idempotency keys.
     senders: Vec<Sender>,
@@ -113,7 +114,7 @@ impl Clients {
 
     /// Nothing is sent before the durable consumer exists, so that it is owed every output.
     fn may_send(&self, now: Time) -> bool {
-        now < self.send_until && self.consumer_exists
+        (self.quiet_until..self.send_until).contains(&now) && self.consumer_exists
     }
 }
 

@@ -101,6 +101,11 @@ impl World<'_> {
             Fault::Isolate => {
                 (0..self.machines.len()).for_each(|other| self.cut(&[(node, other), (other, node)], until))
             }
+            Fault::IsolateWhenIdle => {
+                self.clients.quiet_until = until;
+                self.run_for(100 * MS)?;
+                self.inflict(Fault::Isolate, node, until)?;
+            }
             Fault::CutLink => self.cut(&[(node, other), (other, node)], until),
             Fault::CutLinkOneWay => {
                 self.cut(&[if until.is_multiple_of(2) { (node, other) } else { (other, node) }], until)

@@ -71,6 +71,8 @@ pub(crate) enum Fault {
     /// The backup pauses for less than it takes to be given up on, and the primary is killed meanwhile.
     PauseBackupKillPrimary,
     Isolate,
+    /// With nothing in flight, so that no uncommitted batch holds back a deposed primary's reads.
+    IsolateWhenIdle,
     CutLink,
     CutLinkOneWay,
     /// Frames are lost, delayed, reordered and repeated.
@@ -112,7 +114,7 @@ impl Scenario {
         #[rustfmt::skip]
         let fault = select(&[
             Kill, Kill, Kill, Terminate, PowerLoss, PowerLoss, Blackout, Pause, PauseBackupKillPrimary, Isolate,
-            CutLink, CutLinkOneWay, BadNetwork, StallDisk, StallEngine, StallEngineAndIsolate, DiskError, DiskFull,
+            IsolateWhenIdle, CutLink, CutLinkOneWay, BadNetwork, StallDisk, StallEngine, StallEngineAndIsolate, DiskError, DiskFull,
             ConsumerFillsDisk, ClockJump, CutClients, RestartSender, LagConsumer, Fault::Damage, Fault::Damage, Fault::Damage,
         ][..]);
         let target = select(&[Primary, Primary, Primary, Backup, Last][..]);

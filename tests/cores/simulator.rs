@@ -68,7 +68,7 @@ mod finds {
             #[test]
             fn $test() {
                 Bug::$bug.plant();
-                let violation = super::simulate(super::drill::app(), 1, 1500).expect_err("the bug went unnoticed");
+                let violation = super::simulate(super::drill::app(), 1, 5000).expect_err("the bug went unnoticed");
                 println!("seed {}: {}", violation.seed, violation.message);
             }
         )*};
