@@ -18,6 +18,8 @@ pub(crate) struct Drive {
     /// The last committed transaction that the engine has reported, and its totals.
     pub applied: u64,
     pub totals: Totals,
+    /// The transaction of this epoch that records why the engine stopped.
+    pub stopped_in: u64,
     /// The last index and the size of each batch of entries that the engine has yet to apply.
     unapplied: VecDeque<(u64, usize)>,
     /// What the engine has said about transactions that have not committed.
@@ -44,6 +46,7 @@ impl Node {
             EventKind::Stopped(failure) => {
                 self.notice(Notice::Stopped(failure.clone()));
                 self.stop = Some(failure);
+                self.drive.stopped_in = if epoch == self.drive.epoch { txn } else { 0 };
             }
             EventKind::Broken => self.emit(Effect::Fatal(Fatal::Undecodable(txn))),
             EventKind::Batch(payload) if epoch != self.drive.epoch && planted(Bug::StaleBatch) => {
@@ -74,7 +77,7 @@ impl Node {
 
     pub(crate) fn begin_epoch(&mut self, command: Command) {
         let drive = &mut self.drive;
-        (drive.epoch, drive.leading) = (drive.epoch + 1, None);
+        (drive.epoch, drive.leading, drive.stopped_in) = (drive.epoch + 1, None, 0);
         drive.held.clear();
         drive.on_one_disk.clear();
         self.command(command);

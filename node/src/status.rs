@@ -10,9 +10,11 @@ impl Node {
     pub fn status(&self) -> NodeStatus {
         let Verdict { is_protected, mut waiting_for, mut problems } = self.replica.verdict();
         let (state, is_leading) = (self.replica.state(), self.drive.leading.is_some());
+        // A stop shows together with its record, and with all that was committed before it.
+        let stop = self.stop.clone().filter(|_| self.drive.applied >= self.drive.stopped_in);
         let role = match () {
             () if self.replica.is_witness() => Role::Witness,
-            () if self.stop.is_some() => Role::Stopped,
+            () if stop.is_some() => Role::Stopped,
             () if is_leading => Role::Primary,
             () if self.is_caught_up() => Role::Backup,
             () => Role::CatchingUp,
@@ -44,7 +46,7 @@ impl Node {
             pid: 0,
             leadership: Some(self.leadership),
             health: health.into(),
-            stop: self.stop.clone(),
+            stop,
             totals: Some(self.drive.totals.clone()),
             log: Some(LogStatus {
                 term: self.replica.term(),
