@@ -1,0 +1,89 @@
+//! Compares twinlog with its peers in one run, on the same transfers, each answer synced on two nodes.
+
+mod charts;
+mod load;
+mod nats;
+mod ours;
+mod postgres;
+mod site;
+mod valkey;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::{
+    load::{Books, Load, Measured, Peer, Shape},
+    ours::Twinlog,
+};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const ACCOUNTS: u64 = 10_000;
+
+/// Prints the figures as Markdown, and draws the charts.
+#[derive(Parser)]
+struct Options {
+    /// The twinlog program
+    #[arg(long)]
+    twinlog: PathBuf,
+    /// The folder with the peers' programs
+    #[arg(long)]
+    peers: PathBuf,
+    /// Where to put the charts
+    #[arg(long, default_value = "target")]
+    charts: PathBuf,
+    /// How long each measurement runs
+    #[arg(long, default_value_t = 4.0)]
+    seconds: f64,
+    /// The first of 20 free loopback ports
+    #[arg(long, default_value_t = 7500)]
+    base_port: u16,
+}
+
+/// One system's latency at each rate.
+struct Curve {
+    name: &'static str,
+    points: Vec<Measured>,
+}
+
+/// Finds a system's best batching, and measures it flat out, one at a time, and at fixed rates.
+async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
+    let (peer, mut books) = (P::start(options, ACCOUNTS).await?, Books::new(ACCOUNTS));
+    let load = |shape, rate, share| Load { shape, rate, seconds: options.seconds * share };
+    let mut best = (0.0, P::SHAPES[0]);
+    for shape in P::SHAPES {
+        let trial = load(*shape, None, 0.5).run(&peer, &mut books).await?;
+        best = if trial.per_second > best.0 { (trial.per_second, *shape) } else { best };
+    }
+    let shape = best.1;
+    let most = load(shape, None, 1.0).run(&peer, &mut books).await?.per_second;
+    let alone = load(Shape { lanes: 1, batch: 1 }, None, 0.5).run(&peer, &mut books).await?;
+    let mut points = Vec::new();
+    for share in [0.02, 0.1, 0.3, 0.5, 0.75] {
+        points.push(load(shape, Some(most * share), 0.5).run(&peer, &mut books).await?);
+    }
+    peer.audit(&books).await?;
+    println!("| {} | {most:.0} | {:.2} ms | {} × {} |", P::NAME, alone.p50_ms, shape.lanes, shape.batch);
+    Ok(Curve { name: P::NAME, points })
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let options = Options::parse();
+    println!(
+        "| system | transfers a second | one in flight, p50 | best batching |\n| --- | --- | --- | --- |"
+    );
+    let curves = [
+        compare::<Twinlog>(&options).await?,
+        compare::<valkey::Valkey>(&options).await?,
+        compare::<postgres::Postgres>(&options).await?,
+        compare::<nats::Nats>(&options).await?,
+    ];
+    charts::latency(&options.charts.join("latency.svg"), &curves)?;
+    println!("\n| twinlog | result |\n| --- | --- |");
+    let timeline = ours::measure_alone(&options).await?;
+    charts::failover(&options.charts.join("failover.svg"), &timeline)
+}
