@@ -80,11 +80,7 @@ impl Batch<'_> {
 
     fn take(&mut self, work: Work) -> Result<(), Interruption> {
         match work {
-            Work::WriteCatalog => {
-                self.write_catalog();
-                // On its own, so that no offender can roll it back.
-                return Err(Interruption::Close);
-            }
+            Work::WriteCatalog => self.write_catalog(),
             Work::Housekeep(surplus_to) => {
                 self.expire_keys(self.settings.limits.batch_inputs_max);
                 self.expire_sources();

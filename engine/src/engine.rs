@@ -93,7 +93,8 @@ impl Engine {
                 let schema = Schema::new(&self.app, &self.settings.limits, self.catalog());
                 let queue = VecDeque::from([Work::WriteCatalog]);
                 self.desk = Some(Desk { schema, queue, sessions: BTreeMap::new(), next_sweep: 0 });
-                // At once, so that no read sees the catalog of an earlier build.
+                // At once and alone, so that no read sees an earlier build's catalog, and no offender
+                // rolls this one back.
                 self.work(now);
             }
             Command::Committed(txn) => {

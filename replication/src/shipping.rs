@@ -165,14 +165,15 @@ impl Replica {
 
     fn next_for_witness(&mut self, place: usize) -> Vec<Entry> {
         let backup = self.peers.iter().find(|peer| !peer.member.witness && peer.pace.in_step);
-        let held_at = backup.map(|backup| self.matched(backup.id)).filter(|_| !planted(Bug::NoWitnessHold));
+        let backup_synced = backup.map(|backup| self.matched(backup.id));
+        let held_at = backup_synced.filter(|_| !planted(Bug::NoWitnessHold));
         let (synced, shipment) = (self.raft.raft.raft_log.persisted, &mut self.peers[place].shipment);
         shipment.unacknowledged.clear();
         if held_at.is_some() && !shipment.is_due {
             return Vec::new();
         }
         let (from, to) = (shipment.sent + 1, shipment.ordered.min(synced).min(held_at.unwrap_or(u64::MAX)));
-        if !self.peers.iter().any(|peer| !peer.member.witness && peer.pace.in_step) {
+        if backup_synced.is_none() {
             self.single_copy_to = self.single_copy_to.max(to);
         }
         let positions = (from..=to).filter_map(|index| self.terms().at(index));
