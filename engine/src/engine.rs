@@ -76,7 +76,9 @@ impl Engine {
         match command {
             Command::Clear => {
                 self.follow();
-                (self.state, self.txn) = (State::new(Store::new(self.seed, self.settings.limits.shards)), 0);
+                // Under the same seed, a snapshot's rows would come in the order in which they collide.
+                let store = Store::new(self.seed.wrapping_add(self.epoch), self.settings.limits.shards);
+                (self.state, self.txn) = (State::new(store), 0);
             }
             Command::Load(piece) => {
                 self.apply(piece.txn, piece.rows.ok_or(Malformed), piece.last);

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 use twinlog_proto::{
-    Answers, Bug, Denial, DenialKind, Inputs, Op, Outcome, content_hash,
+    Answers, Bug, Denial, DenialKind, Inputs, Op, Outcome, TypeHash, content_hash,
     packed::{Answer, Input, Packed, Typed},
     planted,
     system::{NO_ROOM_FOR_KEY, UNKNOWN_TYPE},
@@ -79,6 +79,14 @@ impl Frame {
         self.rest.advance(taken);
         result
     }
+}
+
+/// One of a frame's types of input.
+#[derive(Clone, Copy)]
+pub(crate) struct InputKind<'a> {
+    type_id: u32,
+    hash: TypeHash,
+    pub route: Option<&'a dyn Route>,
 }
 
 /// Buffers that serve one input after the other.
@@ -164,13 +172,13 @@ impl<'a> Batch<'a> {
         frame: &mut Frame,
     ) -> Result<(), Interruption> {
         self.admit(source, frame.seq).map_err(|denial| Interruption::Denied(caller, denial))?;
-        let routes: Vec<_> = frame.types.iter().map(|name| self.route(name)).collect();
+        let kinds: Vec<_> = frame.types.iter().map(|name| self.kind(name)).collect();
         let first_seq = frame.seq;
         let (mut scratch, answer_bytes) = (Scratch::default(), self.answer_bytes);
         self.state.record(Op::Source { name: &source.name, first_seq });
         let result = frame.take_while(|seq, type_name, input, ahead| {
             if (seq - first_seq).is_multiple_of(PREFETCH_INPUTS) {
-                self.prefetch(ahead, &routes);
+                self.prefetch(ahead, &kinds);
             }
             if source.is_settled(seq) {
                 return Ok(false);
@@ -180,8 +188,8 @@ impl<'a> Batch<'a> {
             if self.is_full() || is_offender && self.inputs > 0 {
                 return Err(Interruption::Close);
             }
-            let (type_id, route) = routes[input.type_id as usize];
-            let (input, hash) = (Input { type_id, ..input }, content_hash(type_name, input.payload));
+            let InputKind { type_id, hash, route } = kinds[input.type_id as usize];
+            let (input, hash) = (Input { type_id, ..input }, hash.with(input.payload));
             let number = if is_offender { self.release_offender(source, seq) + 1 } else { 1 };
             let attempt = Attempt { caller, source: &source.name, seq, number, type_name, input, hash };
             self.take_input(&attempt, route, &mut scratch)?;
@@ -212,9 +220,10 @@ impl<'a> Batch<'a> {
         }
     }
 
-    fn route(&self, type_name: &str) -> (u32, Option<&'a dyn Route>) {
+    fn kind(&self, type_name: &str) -> InputKind<'a> {
         let route = self.app.routes.iter().find(|route| route.input() == type_name && route.has_handler());
-        (route.map_or(UNKNOWN_TYPE, |route| self.desk.schema.message(route.input())), route.map(Box::as_ref))
+        let type_id = route.map_or(UNKNOWN_TYPE, |route| self.desk.schema.message(route.input()));
+        InputKind { type_id, hash: TypeHash::of(type_name), route: route.map(Box::as_ref) }
     }
 
     /// Settles one input, and appends its answer.

@@ -20,6 +20,7 @@ mod prefetch;
 mod rerun;
 mod row;
 mod schema;
+mod shard;
 mod sources;
 mod state;
 mod store;
@@ -54,7 +55,7 @@ pub struct Limits {
     pub batch_inputs_max: usize,
     /// A batch is closed once it is this large.
     pub batch_bytes_max: usize,
-    /// How many batches the engine may run ahead of the commit.
+    /// How many batches the engine may run ahead of the commit: 2 or more.
     pub batches_ahead_max: usize,
     /// A larger input is refused.
     pub input_bytes_max: usize,
@@ -66,7 +67,7 @@ pub struct Limits {
     pub memory_window: Duration,
     /// Inputs with a new idempotency key are refused while the keys remembered take this much.
     pub keys_bytes_max: u64,
-    /// The parts that each table is kept in. Growing or scanning one part is the longest pause.
+    /// The parts that each table is kept in. Growing one part is the longest pause.
     pub shards: usize,
     /// The size of one piece of a scan.
     pub piece_bytes: usize,
@@ -85,7 +86,7 @@ impl Default for Limits {
             unconfirmed_max: 1 << 20,
             memory_window: Duration::from_secs(24 * 60 * 60),
             keys_bytes_max: 1 << 30,
-            shards: 1024,
+            shards: 256,
             piece_bytes: 256 << 10,
             scans_max: 8,
         }

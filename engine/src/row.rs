@@ -1,28 +1,48 @@
-//! A key and its value, in half a cache line.
+//! A key and its value.
 
-const INLINE_BYTES: usize = 29;
+const INLINE_BYTES: usize = 21;
 
 /// Most rows are small enough to live in the hash table itself, so reading one misses the cache once and
 /// writing one allocates nothing.
-#[repr(align(32))]
+#[derive(Clone)]
 pub(crate) enum Row {
     Inline { key_length: u8, length: u8, bytes: [u8; INLINE_BYTES] },
-    Boxed { key_length: usize, bytes: Box<[u8]> },
+    Boxed { key_length: u32, bytes: Box<[u8]> },
 }
 
-const _: () = assert!(size_of::<Row>() == 32);
+impl Default for Row {
+    fn default() -> Row {
+        Row::Inline { key_length: 0, length: 0, bytes: [0; INLINE_BYTES] }
+    }
+}
 
 impl Row {
-    #[inline]
     pub fn new(key: &[u8], value: &[u8]) -> Row {
         let length = key.len() + value.len();
         if length > INLINE_BYTES {
-            return Row::Boxed { key_length: key.len(), bytes: [key, value].concat().into() };
+            return Row::Boxed { key_length: key.len() as u32, bytes: [key, value].concat().into() };
         }
         let mut bytes = [0; INLINE_BYTES];
         bytes[..key.len()].copy_from_slice(key);
         bytes[key.len()..length].copy_from_slice(value);
         Row::Inline { key_length: key.len() as u8, length: length as u8, bytes }
+    }
+
+    /// Gives the row another value, and returns it as it was.
+    #[inline(always)]
+    pub fn replace(&mut self, value: &[u8]) -> Row {
+        match self {
+            // In place, since the processor stalls on moving a row that has just been put together.
+            Row::Inline { key_length, length, bytes }
+                if usize::from(*key_length) + value.len() <= INLINE_BYTES =>
+            {
+                let old = Row::Inline { key_length: *key_length, length: *length, bytes: *bytes };
+                *length = *key_length + value.len() as u8;
+                bytes[usize::from(*key_length)..usize::from(*length)].copy_from_slice(value);
+                old
+            }
+            _ => std::mem::replace(self, Row::new(self.key(), value)),
+        }
     }
 
     #[inline]
@@ -31,7 +51,7 @@ impl Row {
             Row::Inline { key_length, length, bytes } => {
                 bytes[..usize::from(*length)].split_at(usize::from(*key_length))
             }
-            Row::Boxed { key_length, bytes } => bytes.split_at(*key_length),
+            Row::Boxed { key_length, bytes } => bytes.split_at(*key_length as usize),
         }
     }
 

@@ -6,14 +6,16 @@ use prost::DecodeError;
 use twinlog_proto::{
     Message, Op, Outcome, Totals, Transaction,
     key::Key,
-    packed::{Malformed, Packed, Typed},
+    packed::{Malformed, Packed},
     system::SystemTable,
 };
 
-use crate::store::{PREFETCH_ROWS, Store, UndoMark};
+use crate::store::{Store, UndoMark};
 
 /// Bounds what a transaction from elsewhere can make the store allocate.
 const TABLES_MAX: u32 = 1024;
+/// So many rows are on their way into the cache while a transaction is applied.
+const PREFETCH_ROWS: usize = 64;
 
 pub(crate) struct State {
     pub store: Store,
@@ -23,7 +25,6 @@ pub(crate) struct State {
     /// The channel of each output of the open transaction.
     sent: Vec<u32>,
     key: RefCell<Vec<u8>>,
-    value: Vec<u8>,
 }
 
 /// A point in the open transaction to which it can be rolled back.
@@ -36,43 +37,31 @@ pub(crate) struct Savepoint {
 
 impl State {
     pub fn new(store: Store) -> State {
-        State {
-            store,
-            totals: Totals::default(),
-            ops: Vec::new(),
-            sent: Vec::new(),
-            key: RefCell::default(),
-            value: Vec::new(),
-        }
+        State { store, totals: Totals::default(), ops: Vec::new(), sent: Vec::new(), key: RefCell::default() }
     }
 
     /// Applies a committed transaction, or a piece of a snapshot. It runs no application code.
     pub fn apply(&mut self, transaction: Transaction) -> Result<(), Malformed> {
         let (mut ops, mut writes) = (Op::all(&transaction.ops), Vec::with_capacity(PREFETCH_ROWS));
         loop {
-            for op in ops.by_ref() {
-                match op? {
-                    Op::Put { table: table @ ..TABLES_MAX, key, value } => {
-                        writes.push((table, key, Some(value)))
-                    }
-                    Op::Delete { table: table @ ..TABLES_MAX, key } => writes.push((table, key, None)),
+            while writes.len() < PREFETCH_ROWS
+                && let Some(op) = ops.next()
+            {
+                let (table, key, value) = match op? {
+                    Op::Put { table: table @ ..TABLES_MAX, key, value } => (table, key, Some(value)),
+                    Op::Delete { table: table @ ..TABLES_MAX, key } => (table, key, None),
                     Op::Put { .. } | Op::Delete { .. } => return Err(Malformed),
-                    _ => {}
-                }
-                if writes.len() == PREFETCH_ROWS {
-                    break;
-                }
+                    _ => continue,
+                };
+                writes.push((self.store.locate(table, key), table, key, value));
             }
             if writes.is_empty() {
                 break;
             }
-            if self.store.is_large() {
-                self.store
-                    .prefetch(writes.iter().map(|(table, key, _)| self.store.locate(*table, key)).collect());
-            }
-            for (table, key, value) in writes.drain(..) {
-                self.store.set(table, key, value);
-            }
+            self.store.prefetch(writes.iter().map(|(spot, ..)| *spot));
+            writes
+                .drain(..)
+                .for_each(|(spot, table, key, value)| drop(self.store.set(spot, table, key, value)));
         }
         transaction.totals.into_iter().for_each(|totals| self.totals = totals);
         Ok(())
@@ -85,8 +74,7 @@ impl State {
 
     #[inline]
     pub fn put<K: Key, V: Message>(&mut self, table: u32, key: &K, value: &V) {
-        let (key, value) = (encode_key(self.key.get_mut(), key), encode_value(&mut self.value, value));
-        Op::Put { table, key, value }.pack(&mut self.ops);
+        let (key, value) = Op::pack_put(&mut self.ops, table, key, value);
         self.store.change(table, key, Some(value));
     }
 
@@ -98,8 +86,7 @@ impl State {
 
     #[inline]
     pub fn send(&mut self, channel: u32, type_id: u32, message: &impl Message) {
-        let payload = encode_value(&mut self.value, message);
-        Op::Output { channel, message: Typed { type_id, payload } }.pack(&mut self.ops);
+        Op::pack_output(&mut self.ops, channel, type_id, message);
         *slot(&mut self.totals.channel_ends, channel as usize) += 1;
         self.sent.push(channel);
     }
@@ -170,13 +157,6 @@ impl State {
 pub(crate) fn encode_key<'a>(buffer: &'a mut Vec<u8>, key: &impl Key) -> &'a [u8] {
     buffer.clear();
     key.encode(buffer);
-    buffer
-}
-
-#[inline]
-fn encode_value<'a>(buffer: &'a mut Vec<u8>, value: &impl Message) -> &'a [u8] {
-    buffer.clear();
-    value.encode_raw(buffer);
     buffer
 }
 

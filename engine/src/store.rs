@@ -1,20 +1,21 @@
 //! The rows of all tables, with an undo log and with scans that see one moment.
 
-use std::{collections::VecDeque, hint::black_box, ops::Range};
+use std::{collections::VecDeque, ops::Range};
 
-use hashbrown::{HashTable, hash_table::Entry};
 use twinlog_proto::{Op, packed::Packed};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Caller, row::Row};
+use crate::{Caller, row::Row, shard::Shard};
 
-/// About as many misses as a processor can wait for at once, with some to spare.
-pub(crate) const PREFETCH_ROWS: usize = 64;
 /// So many rows no longer fit in a processor's own cache.
 const LARGE_ROWS: usize = 1 << 16;
 
-/// Where a key belongs: its hash, and its shard.
-pub(crate) type Spot = (u64, usize);
+/// Where a key belongs. A scan passes spots in their order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Spot {
+    shard: usize,
+    hash: u32,
+}
 
 /// A place in the undo log.
 #[derive(Debug, Clone, Copy)]
@@ -24,11 +25,13 @@ pub(crate) struct Store {
     seed: u64,
     shards_per_table: usize,
     /// The first table's shards, then the second's, and so on.
-    shards: Vec<HashTable<Row>>,
+    shards: Vec<Shard>,
     rows: usize,
     undo: VecDeque<Before>,
     /// How many changes have left the front of `undo`.
     forgotten: usize,
+    /// Each scan begins a new era, so a row of an earlier era is as the scan should see it.
+    era: u32,
     scans: Vec<Scan>,
 }
 
@@ -42,9 +45,11 @@ struct Before {
 /// A walk over some shards as they were when it began.
 struct Scan {
     caller: Caller,
-    shards: Range<usize>,
-    /// For each shard yet to come, the last first: the rows that have changed since the scan began.
-    changed: Vec<HashTable<Before>>,
+    era: u32,
+    /// The part yet to come.
+    spots: Range<Spot>,
+    /// The rows that were changed before the walk reached them, as they had been, with their tables.
+    rescued: Vec<(u32, Row)>,
 }
 
 impl Store {
@@ -57,15 +62,16 @@ impl Store {
             rows: 0,
             undo: VecDeque::new(),
             forgotten: 0,
+            era: 0,
             scans: Vec::new(),
         }
     }
 
-    /// The shard is chosen by bits of the hash that the hash table does not use.
     #[inline]
     pub fn locate(&self, table: u32, key: &[u8]) -> Spot {
         let hash = xxh3_64_with_seed(key, self.seed);
-        (hash, self.shards_of(table).start + ((hash >> 32) as usize & (self.shards_per_table - 1)))
+        let shard = self.shards_of(table).start + ((hash >> 32) as usize & (self.shards_per_table - 1));
+        Spot { shard, hash: hash as u32 | 1 }
     }
 
     #[inline]
@@ -76,69 +82,69 @@ impl Store {
 
     #[inline]
     pub fn get(&self, table: u32, key: &[u8]) -> Option<&[u8]> {
-        let (hash, shard) = self.locate(table, key);
-        self.shards.get(shard)?.find(hash, |row| row.has_key(key)).map(Row::value)
+        let Spot { shard, hash } = self.locate(table, key);
+        let shard = self.shards.get(shard)?;
+        Some(shard.at(shard.find(hash, key)?).row.value())
     }
 
     pub fn is_large(&self) -> bool {
         self.rows > LARGE_ROWS
     }
 
-    /// Pulls rows into the processor's cache. Each loop's reads are independent, so their misses overlap.
-    pub fn prefetch(&self, spots: Vec<Spot>) {
-        let candidate = |(hash, shard): Spot| self.shards.get(shard)?.iter_hash(hash).next();
-        let rows: Vec<_> = spots.into_iter().map(candidate).collect();
-        black_box(rows.iter().flatten().filter(|row| matches!(row, Row::Inline { .. })).count());
+    /// Starts to pull rows into the processor's cache. Their misses overlap only if nothing comes between.
+    #[inline]
+    pub fn prefetch(&self, spots: impl IntoIterator<Item = Spot>) {
+        for Spot { shard, hash } in spots {
+            self.shards.get(shard).inspect(|shard| shard.prefetch(hash));
+        }
     }
 
     /// The keys and values of a table, in no order.
     pub fn rows(&self, table: u32) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.shards.get(self.shards_of(table)).into_iter().flatten().flatten().map(Row::parts)
+        let shards = self.shards.get(self.shards_of(table)).into_iter().flatten();
+        shards.flat_map(Shard::iter).map(|slot| slot.row.parts())
     }
 
     /// Writes or removes a row for good, and returns the one that was there.
-    #[inline]
-    pub fn set(&mut self, table: u32, key: &[u8], value: Option<&[u8]>) -> Option<Row> {
-        let (hash, shard) = self.locate(table, key);
-        if shard >= self.shards.len() {
-            self.shards.resize_with(self.shards_of(table).end, HashTable::new);
-        }
-        let seed = self.seed;
-        let entry =
-            self.shards[shard].entry(hash, |row| row.has_key(key), |row| xxh3_64_with_seed(row.key(), seed));
-        let old = match (entry, value) {
-            (Entry::Occupied(mut entry), Some(value)) => {
-                Some(std::mem::replace(entry.get_mut(), Row::new(key, value)))
-            }
-            (Entry::Occupied(entry), None) => Some(entry.remove().0),
-            (Entry::Vacant(entry), value) => {
-                value.map(|value| entry.insert(Row::new(key, value)));
-                None
-            }
+    #[inline(always)]
+    pub fn set(&mut self, spot: Spot, table: u32, key: &[u8], value: Option<&[u8]>) -> Option<Row> {
+        let Some(place) = self.shards.get(spot.shard).and_then(|shard| shard.find(spot.hash, key)) else {
+            value.into_iter().for_each(|value| self.insert(spot, table, Row::new(key, value)));
+            return None;
         };
-        self.rows = self.rows + usize::from(value.is_some()) - usize::from(old.is_some());
-        for scan in self.scans.iter_mut().filter(|scan| scan.shards.contains(&shard)) {
-            let rehash = |before: &Before| xxh3_64_with_seed(before.row.key(), seed);
-            let entry = scan.changed[scan.shards.end - 1 - shard].entry(
-                hash,
-                |before| before.row.key() == key,
-                rehash,
-            );
-            let row = || Row::new(key, old.as_ref().map_or(&[], Row::value));
-            entry.or_insert_with(|| Before { table, existed: old.is_some(), row: row() });
+        let shard = &mut self.shards[spot.shard];
+        let slot = shard.at_mut(place);
+        if slot.era != self.era {
+            let has_yet_to_see = |scan: &&mut Scan| slot.era < scan.era && scan.spots.contains(&spot);
+            for scan in self.scans.iter_mut().filter(has_yet_to_see) {
+                scan.rescued.push((table, slot.row.clone()));
+            }
+            slot.era = self.era;
         }
-        old
+        Some(match value {
+            Some(value) => slot.row.replace(value),
+            None => {
+                self.rows -= 1;
+                shard.remove(place).row
+            }
+        })
+    }
+
+    fn insert(&mut self, spot: Spot, table: u32, row: Row) {
+        if spot.shard >= self.shards.len() {
+            self.shards.resize_with(self.shards_of(table).end, Shard::default);
+        }
+        self.rows += 1;
+        self.shards[spot.shard].insert(spot.hash, self.era, row);
     }
 
     /// Writes or removes a row so that it can be undone.
     #[inline]
     pub fn change(&mut self, table: u32, key: &[u8], value: Option<&[u8]>) {
-        let old = self.set(table, key, value);
-        self.undo.push_back(Before {
-            table,
-            existed: old.is_some(),
-            row: old.unwrap_or_else(|| Row::new(key, &[])),
-        });
+        match self.set(self.locate(table, key), table, key, value) {
+            Some(row) => self.undo.push_back(Before { table, existed: true, row }),
+            None => self.undo.push_back(Before { table, existed: false, row: Row::new(key, &[]) }),
+        }
     }
 
     #[inline]
@@ -151,7 +157,7 @@ impl Store {
         while self.mark().0 > mark.0 {
             let Before { table, existed, row } =
                 self.undo.pop_back().expect("committed changes are not undone");
-            self.set(table, row.key(), existed.then(|| row.value()));
+            self.set(self.locate(table, row.key()), table, row.key(), existed.then(|| row.value()));
         }
     }
 
@@ -163,35 +169,48 @@ impl Store {
 
     /// Begins a scan of one table, or of all, as they are now.
     pub fn start_scan(&mut self, caller: Caller, table: Option<u32>) {
-        let shards = table.map_or(0..self.shards.len(), |table| self.shards_of(table));
-        let changed = shards.clone().map(|_| HashTable::new()).collect();
         self.end_scan(caller);
-        self.scans.push(Scan { caller, shards, changed });
+        if self.scans.is_empty() && self.era > u32::MAX / 2 {
+            self.shards.iter_mut().for_each(Shard::forget_eras);
+            self.era = 0;
+        }
+        self.era += 1;
+        let shards = table.map_or(0..self.shards.len(), |table| self.shards_of(table));
+        let spots =
+            Spot { shard: shards.start, hash: 0 }..Spot { shard: shards.end.min(self.shards.len()), hash: 0 };
+        self.scans.push(Scan { caller, era: self.era, spots, rescued: Vec::new() });
     }
 
     /// The scan's next rows, as puts, and whether they are its last.
     pub fn continue_scan(&mut self, caller: Caller, bytes: usize) -> (Vec<u8>, bool) {
         let scan = self.scans.iter_mut().find(|scan| scan.caller == caller).expect("the scan has begun");
+        let put =
+            |table, row: &Row, out: &mut _| Op::Put { table, key: row.key(), value: row.value() }.pack(out);
         let mut puts = Vec::new();
-        while puts.len() < bytes
-            && let Some((shard, changed)) = scan.shards.next().zip(scan.changed.pop())
-        {
-            let unchanged = |row: &&Row| {
-                changed.is_empty()
-                    || changed
-                        .find(xxh3_64_with_seed(row.key(), self.seed), |before| before.row.key() == row.key())
-                        .is_none()
-            };
-            let old = changed.iter().filter(|before| before.existed).map(|before| &before.row);
-            for row in self.shards.get(shard).into_iter().flatten().filter(unchanged).chain(old) {
-                Op::Put { table: (shard / self.shards_per_table) as u32, key: row.key(), value: row.value() }
-                    .pack(&mut puts);
+        while puts.len() < bytes {
+            if let Some((table, row)) = scan.rescued.pop() {
+                put(table, &row, &mut puts);
+            } else if let Spot { shard, hash } = scan.spots.start
+                && !scan.spots.is_empty()
+            {
+                let (table, (last, slots)) =
+                    (shard / self.shards_per_table, self.shards[shard].stretch(hash));
+                slots
+                    .filter(|slot| slot.era < scan.era)
+                    .for_each(|slot| put(table as u32, &slot.row, &mut puts));
+                let (hash, has_ended) = last.overflowing_add(1);
+                scan.spots.start = Spot { shard: shard + usize::from(has_ended), hash };
+            } else {
+                break;
             }
         }
-        (puts, scan.shards.is_empty())
+        (puts, scan.spots.is_empty() && scan.rescued.is_empty())
     }
 
     pub fn end_scan(&mut self, caller: Caller) {
         self.scans.retain(|scan| scan.caller != caller);
     }
 }
+
+#[cfg(test)]
+mod tests;

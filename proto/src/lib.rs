@@ -52,9 +52,25 @@ impl Message for () {
 }
 
 /// Identifies an input's content, so that a number used twice for different inputs is noticed.
-#[inline]
 pub fn content_hash(type_name: &str, payload: &[u8]) -> u64 {
-    xxh3_64_with_seed(payload, xxh3_64_with_seed(type_name.as_bytes(), 0))
+    TypeHash::of(type_name).with(payload)
+}
+
+/// The part of a [`content_hash`] that all inputs of a type share.
+#[derive(Debug, Clone, Copy)]
+pub struct TypeHash(u64);
+
+impl TypeHash {
+    /// The hash of the type with this full name.
+    pub fn of(type_name: &str) -> TypeHash {
+        TypeHash(xxh3_64_with_seed(type_name.as_bytes(), 0))
+    }
+
+    /// The content hash of an input of this type.
+    #[inline]
+    pub fn with(self, payload: &[u8]) -> u64 {
+        xxh3_64_with_seed(payload, self.0)
+    }
 }
 
 /// Extends a source's running hash, which starts at 0, by the next input's [`content_hash`].

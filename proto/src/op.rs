@@ -2,7 +2,8 @@
 
 use crate::{
     Outcome,
-    packed::{Input, Malformed, Packed, Typed},
+    key::Key,
+    packed::{Input, Malformed, Packed, Typed, pack_written},
 };
 
 /// One step of a transaction.
@@ -45,6 +46,29 @@ macro_rules! pack {
         $out.push($tag);
         $($field.pack($out);)+
     }};
+}
+
+impl Op<'_> {
+    /// Packs a [`Put`](Op::Put) of a row that is not yet encoded, and returns its encoded key and value.
+    #[inline]
+    pub fn pack_put<'a>(
+        out: &'a mut Vec<u8>,
+        table: u32,
+        key: &impl Key,
+        value: &impl prost::Message,
+    ) -> (&'a [u8], &'a [u8]) {
+        pack!(out, PUT, table);
+        let (key, value) =
+            (pack_written(out, |out| key.encode(out)), pack_written(out, |out| value.encode_raw(out)));
+        (&out[key], &out[value])
+    }
+
+    /// Packs an [`Output`](Op::Output) of a message that is not yet encoded.
+    #[inline]
+    pub fn pack_output(out: &mut Vec<u8>, channel: u32, type_id: u32, message: &impl prost::Message) {
+        pack!(out, OUTPUT, channel, type_id);
+        pack_written(out, |out| message.encode_raw(out));
+    }
 }
 
 impl<'a> Packed<'a> for Op<'a> {

@@ -2,7 +2,7 @@
 //!
 //! A number is a Protobuf varint. Bytes and text are a varint length and that many bytes.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, ops::Range};
 
 use crate::Outcome;
 
@@ -88,6 +88,27 @@ impl<'a> Packed<'a> for &'a [u8] {
         let length = u32::unpack(rest)? as usize;
         rest.split_off(..length).ok_or(Malformed)
     }
+}
+
+/// Packs the bytes that `write` appends, without a copy of them, and returns where they are.
+#[inline(always)]
+pub(crate) fn pack_written(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) -> Range<usize> {
+    let start = out.len();
+    out.push(0);
+    write(out);
+    let length = out.len() - start - 1;
+    match length {
+        ..0x80 => out[start] = length as u8,
+        _ => widen(out, start, length),
+    }
+    out.len() - length..out.len()
+}
+
+#[cold]
+fn widen(out: &mut Vec<u8>, start: usize, length: usize) {
+    let mut varint = Vec::new();
+    (length as u64).pack(&mut varint);
+    out.splice(start..=start, varint);
 }
 
 impl<'a> Packed<'a> for &'a str {
