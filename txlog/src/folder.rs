@@ -12,6 +12,9 @@ use std::{
 use crate::Disk;
 
 const OPEN_FILES_MAX: usize = 8;
+/// So much of a synced file stays in the page cache. Reusing the pages of the rest costs far less than getting
+/// fresh ones, and the node keeps the latest entries in memory itself.
+const CACHED_BYTES: u64 = 1 << 20;
 const FREE_STEP_BYTES: u64 = 4 << 20;
 const FREE_PAUSE: Duration = Duration::from_millis(20);
 
@@ -84,6 +87,15 @@ impl Folder {
     }
 }
 
+fn uncache(file: &mut File) {
+    #[cfg(target_os = "linux")]
+    if let Ok(end) = file.stream_position()
+        && let Some(old) = std::num::NonZero::new(end.saturating_sub(CACHED_BYTES))
+    {
+        rustix::fs::fadvise(file, 0, Some(old), rustix::fs::Advice::DontNeed).ok();
+    }
+}
+
 fn shrink(file: &File) -> io::Result<()> {
     for step in (0..file.metadata()?.len() / FREE_STEP_BYTES).rev() {
         file.set_len(step * FREE_STEP_BYTES)?;
@@ -139,7 +151,7 @@ impl Disk for Folder {
     }
 
     fn sync(&mut self, file: &str) -> io::Result<()> {
-        self.with(file, true, |file| file.sync_data())
+        self.with(file, true, |file| file.sync_data().map(|()| uncache(file)))
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
