@@ -13,8 +13,10 @@ pub(crate) struct Drive {
     epoch: u64,
     /// The term for which the engine produces transactions.
     pub leading: Option<u64>,
-    /// The engine has been told that all up to this transaction is committed.
+    /// The engine has been told that all up to this transaction is committed, or is about to be.
     pub fed: u64,
+    /// How many commits of its own transactions the engine has yet to hear of.
+    untold: u64,
     /// The last committed transaction that the engine has reported, and its totals.
     pub applied: u64,
     pub totals: Totals,
@@ -91,9 +93,11 @@ impl Node {
         }
         let commit = self.replica.commit();
         if self.drive.leading.is_some() {
-            if commit > self.drive.fed {
-                self.drive.fed = commit;
-                self.command(Command::Committed(commit));
+            self.drive.untold += commit - self.drive.fed;
+            self.drive.fed = commit;
+            // With one transaction in doubt the engine has room for more, and waking it would delay the answer.
+            if self.drive.untold + self.replica.terms().last().index - commit > 1 {
+                self.tell_of_commits();
             }
         } else if self.snapshots.has_state() {
             self.feed_entries(commit);
@@ -107,8 +111,28 @@ impl Node {
         }
     }
 
+    /// How far the engine's own transactions have committed, while it leads. It may not have been told yet.
+    pub fn committed_as_primary(&self) -> Option<u64> {
+        self.drive.leading.map(|_| self.drive.fed)
+    }
+
+    pub(crate) fn command(&mut self, command: Command) {
+        self.tell_of_commits();
+        self.emit(Effect::Engine(command));
+    }
+
+    fn tell_of_commits(&mut self) {
+        if std::mem::take(&mut self.drive.untold) > 0 {
+            self.emit(Effect::Engine(Command::Committed(self.drive.fed)));
+        }
+    }
+
     fn feed_entries(&mut self, commit: u64) {
         self.release_held();
+        // A lone entry waits for the sync of the next, which the primary is waiting for.
+        if commit == self.drive.fed + 1 && self.replica.synced() < self.replica.terms().last().index {
+            return;
+        }
         let applied = self.drive.applied;
         self.drive.unapplied.retain(|(index, _)| *index > applied);
         while self.drive.fed < commit

@@ -134,10 +134,6 @@ impl Node {
         self.emit(Effect::Notice(notice));
     }
 
-    pub(crate) fn command(&mut self, command: Command) {
-        self.emit(Effect::Engine(command));
-    }
-
     pub(crate) fn can_run(&self) -> bool {
         self.snapshots.has_state() && self.stop.is_none() && !self.is_leaving
     }

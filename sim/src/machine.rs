@@ -308,7 +308,11 @@ impl World<'_> {
     fn run_node(&mut self, node: usize) -> Verdict {
         let process = self.process(node);
         process.inbox.drain(..).for_each(|event| process.node.handle(event));
+        let was_primary = process.node.committed_as_primary().is_some();
         process.node.advance();
+        if let Some(txn) = process.node.committed_as_primary().filter(|_| was_primary) {
+            self.watch_command(node, &Command::Committed(txn))?;
+        }
         while let Some(effect) = self.process(node).node.poll() {
             self.carry_out(node, effect)?;
         }
