@@ -1,5 +1,5 @@
 //! Compiles the examples' messages.
 
 fn main() -> twinlog_build::Result {
-    twinlog_build::compile(&["proto/ledger.proto"])
+    twinlog_build::compile(&["proto/ledger.proto", "proto/cards.proto", "proto/book.proto"])
 }

@@ -13,7 +13,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), bare.encode_to_vec())?;
 
     let mut config = prost_build::Config::new();
-    config.bytes(["."]).type_attribute(".twinlog.v1.Position", "#[derive(PartialOrd, Ord)]");
+    config.bytes(["."]);
+    for ordered in [".twinlog.v1.Position", ".twinlog.v1.InputId"] {
+        config.type_attribute(ordered, "#[derive(PartialOrd, Ord)]");
+    }
     if env::var_os("CARGO_FEATURE_GRPC").is_some() {
         config.service_generator(tonic_prost_build::configure().build_transport(false).service_generator());
     }

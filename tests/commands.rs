@@ -60,7 +60,7 @@ fn a_bad_setting_is_named_and_starts_nothing() {
     let (port, next_port) = (cluster.ports.base.to_string(), (cluster.ports.base + 1).to_string());
     for (from, to, cause) in [
         ("on_failure = \"rollback-and-stop\"", "on_failure = \"retry\"", "log-and-continue"),
-        ("on_failure =", "on_falure =", "line 11"),
+        ("on_failure =", "on_falure =", "line 15"),
         ("app = \"drill\"", "app = \"billing\"", "only ledger and drill"),
         ("app = \"drill\"", "app = \"drill\"\nmin_copies = 3", "min_copies is 1 or 2"),
         ("app = \"drill\"", "app = \"drill\"\nretain = \"lots\"", "retain"),

@@ -4,20 +4,20 @@ use serde_json::{Value, json};
 
 use crate::support::Cluster;
 
-struct Response {
-    status: u16,
+pub struct Response {
+    pub status: u16,
     retry_after: bool,
     text: String,
 }
 
 impl Response {
-    fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         serde_json::from_str(&self.text).unwrap()
     }
 }
 
 /// Posts `body`, or gets if it is empty.
-fn request(url: &str, headers: &[(&str, &str)], body: &str) -> Response {
+pub fn request(url: &str, headers: &[(&str, &str)], body: &str) -> Response {
     let agent: ureq::Agent =
         ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
     let request =

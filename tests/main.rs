@@ -3,10 +3,14 @@
 mod bank;
 mod client;
 mod commands;
+mod crashes;
 mod failover;
 mod files;
 mod http;
+mod load;
 mod policies;
+mod rules;
 mod storage;
 mod support;
+mod timers;
 mod torture;

@@ -242,7 +242,7 @@ async fn log_and_continue_undoes_only_the_offender() {
             failure["error"].as_str().unwrap().contains("caused by io.connection-refused"),
             memo == "drill:refused"
         );
-        cluster.wait_for_log(&primary, &format!("skipped pay:{}", offender + 1));
+        cluster.wait_for_log(&primary, &format!("pay:{} failed (log-and-continue)", offender + 1));
         assert_eq!(cluster.wait_for("protected")["primary"], primary);
 
         cluster.kill(&primary);

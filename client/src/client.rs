@@ -81,11 +81,7 @@ impl Client {
 
     /// Reads a whole table, as of one transaction. The read is linearizable.
     pub async fn table<K: Key, V: Message>(&self, table: &str) -> Result<Vec<(K, V)>> {
-        self.rows(table, None)
-            .await?
-            .iter()
-            .map(|(mut key, value)| Ok((K::decode(&mut key)?, V::decode(value)?)))
-            .collect()
+        self.rows(table, None).await?.decode()
     }
 
     /// Reads the row with this encoded key, or the whole table, without decoding. The read is linearizable.
@@ -125,13 +121,6 @@ impl Client {
     pub async fn drop_consumer(&self, consumer: &str) -> Result<()> {
         let request = DropConsumerRequest { consumer: consumer.into() };
         self.on_primary(request, |mut rpc, request| async move { rpc.drop_consumer(request).await })
-            .await
-            .map(drop)
-    }
-
-    /// Quarantines every input that has stopped an engine and is not settled.
-    pub async fn quarantine_offenders(&self) -> Result<()> {
-        self.on_primary(Nothing {}, |mut rpc, request| async move { rpc.quarantine_offenders(request).await })
             .await
             .map(drop)
     }
@@ -210,6 +199,11 @@ impl Rows {
     /// The encoded keys and values.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], &[u8])> {
         self.order.iter().map(|place| self.row(place))
+    }
+
+    /// The keys and values.
+    pub fn decode<K: Key, V: Message>(&self) -> Result<Vec<(K, V)>> {
+        self.iter().map(|(mut key, value)| Ok((K::decode(&mut key)?, V::decode(value)?))).collect()
     }
 
     fn add(&mut self, puts: Bytes) -> std::result::Result<(), Malformed> {

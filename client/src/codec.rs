@@ -2,13 +2,16 @@
 
 mod encode;
 
-use std::io;
+use std::{
+    io,
+    time::{Duration, SystemTime},
+};
 
 use prost::Message as _;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use twinlog_proto::{Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed};
+use twinlog_proto::{Alarm, Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed};
 
 use crate::{Error, Output};
 
@@ -127,6 +130,15 @@ impl Codec {
         {
             return Decoded::Other(self.failure(&failure));
         }
+        if type_name == Alarm::NAME
+            && let Ok(Alarm { due, type_id, payload }) = Alarm::decode(payload)
+        {
+            let name = self.type_name(type_id);
+            let (due, message) = (time_text(due), self.decode(name, &payload));
+            return Decoded::Other(
+                json!({ "due": due, "type": self.display_name(name), "message": message }),
+            );
+        }
         self.decode(type_name, payload)
     }
 
@@ -157,6 +169,7 @@ impl Codec {
             "type": self.display_name(&failure.r#type),
             "payload": self.decode(&failure.r#type, &failure.payload),
             "error": failure.error_text(),
+            "kind": failure.error.first().map(|error| &error.kind),
             "node": failure.node,
             "action": failure.action,
             "attempt": failure.attempt,
@@ -195,6 +208,7 @@ impl Codec {
             KeyPart::Unsigned => <u64 as Key>::decode(&mut key).map(Value::from),
             KeyPart::Signed => <i64 as Key>::decode(&mut key).map(Value::from),
             KeyPart::Text => <String as Key>::decode(&mut key).map(Value::from),
+            KeyPart::Rest => Ok(Value::from(key)),
         });
         let mut parts: Vec<Value> = parts.map(Result::unwrap_or_default).collect();
         if parts.len() == 1 { parts.remove(0) } else { parts.into() }
@@ -212,6 +226,7 @@ impl Codec {
             KeyPart::Unsigned => Some(part.parse::<u64>().ok()?.to_bytes()),
             KeyPart::Signed => Some(part.parse::<i64>().ok()?.to_bytes()),
             KeyPart::Text => Some(part.to_bytes()),
+            KeyPart::Rest => serde_json::from_str(&part).ok(),
         };
         let parts = parts.filter(|parts| parts.len() == table.key.len());
         let encoded = parts.and_then(|parts| table.key().zip(parts).map(encode).collect::<Option<Vec<_>>>());
@@ -220,12 +235,19 @@ impl Codec {
                 KeyPart::Unsigned => "a whole number from 0",
                 KeyPart::Signed => "a whole number",
                 KeyPart::Text => "text",
+                KeyPart::Rest => "a list of bytes",
             });
             let kinds = kinds.collect::<Vec<_>>().join(", ");
             let shape = if table.key.len() == 1 { kinds } else { format!("a JSON list: [{kinds}]") };
             CodecError::Invalid(format!("{text} is no key of table {}, whose keys are {shape}", table.name))
         })
     }
+}
+
+/// A transaction's time in RFC 3339, which ends with the year 9999.
+pub fn time_text(microseconds: u64) -> String {
+    let since_1970 = Duration::from_micros(microseconds).min(Duration::from_secs(253_402_300_799));
+    humantime::format_rfc3339_micros(SystemTime::UNIX_EPOCH + since_1970).to_string()
 }
 
 fn short(name: &str) -> &str {

@@ -22,6 +22,7 @@
 mod client;
 mod codec;
 pub mod core;
+mod operate;
 mod producer;
 mod route;
 mod subscription;
@@ -29,10 +30,12 @@ mod subscription;
 use std::time::Duration;
 
 pub use client::{Client, Rows};
-pub use codec::{Codec, CodecError};
+pub use codec::{Codec, CodecError, time_text};
 pub use producer::Producer;
 pub use subscription::Subscription;
-pub use twinlog_proto::{Denial, DenialKind, Message, Outcome};
+pub use twinlog_proto::{
+    Denial, DenialKind, Held, InputId, Message, Outcome, Stop, held::Reason, system::Stopped,
+};
 
 pub use crate::core::{Answer, Output, Receipt};
 

@@ -2,9 +2,14 @@
 
 use std::any::Any;
 
-use twinlog_proto::{Catalog, Message, TableInfo, key::Key};
+use twinlog_proto::{Alarm, Catalog, Failure, Message, TableInfo, key::Key, system::CHANNELS};
 
-use crate::{Channel, Limits, Result, Table, Tx, schema::Schema, state::encode_key};
+use crate::{
+    CallLimits, Channel, Failed, Remedy, Result, Settings, Table, Timer, Tx,
+    route::{Pipeline, Route, Step},
+    schema::Schema,
+    state::encode_key,
+};
 
 /// An application: its tables, its channels, and a handler for each type of input.
 ///
@@ -15,6 +20,22 @@ pub struct App {
     pub(crate) channels: Vec<&'static str>,
     pub(crate) routes: Vec<Box<dyn Route>>,
     pub(crate) descriptors: Vec<&'static [u8]>,
+    pub(crate) strategy: Option<Strategy>,
+    pub(crate) callbacks: Vec<Callback>,
+}
+
+type Strategy = Box<dyn Fn(&Failed) -> Option<Remedy> + Send + Sync>;
+type Callback = Box<dyn Fn(Lifecycle) + Send + Sync>;
+
+/// A change in whether this process runs handlers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Lifecycle<'a> {
+    /// It is about to run its first handler, after a takeover or a `resume`.
+    BecamePrimary,
+    /// Another node leads.
+    SteppedDown,
+    /// The engine has stopped on this failure.
+    Stopped(&'a Failure),
 }
 
 impl App {
@@ -26,6 +47,8 @@ impl App {
             channels: Vec::new(),
             routes: Vec::new(),
             descriptors: Vec::new(),
+            strategy: None,
+            callbacks: Vec::new(),
         }
     }
 
@@ -34,9 +57,14 @@ impl App {
         &self.name
     }
 
-    /// The catalog that a new cluster of this application has.
+    /// The catalog that a new cluster of this application has, under default settings.
     pub fn catalog(&self) -> Catalog {
-        Schema::new(self, &Limits::default(), Catalog::initial()).catalog
+        Schema::new(self, &Settings::default(), Catalog::initial()).catalog
+    }
+
+    /// The full names of the types that have a handler, those of timers included.
+    pub fn handled_types(&self) -> impl Iterator<Item = &'static str> {
+        self.routes.iter().filter(|route| route.has_handler()).map(|route| route.input())
     }
 
     /// The same application under another name.
@@ -45,26 +73,125 @@ impl App {
     }
 
     /// Declares a table.
-    pub fn table<K: Key, V: Message>(mut self, table: Table<K, V>) -> App {
-        assert!(!table.name.starts_with('$'), "table names that start with $ are twinlog's own");
-        assert!(
-            self.tables.iter().all(|(name, _)| *name != table.name),
-            "table {} is declared twice",
-            table.name
-        );
-        self.tables.push((table.name, TableInfo::of::<K, V>(table.name)));
-        self.described_by(V::DESCRIPTORS)
+    pub fn table<K: Key, V: Message, const SORTED: bool>(self, table: Table<K, V, SORTED>) -> App {
+        let info = TableInfo { sorted: SORTED, ..TableInfo::of::<K, V>(table.name()) };
+        self.with_table(table.name(), info).described_by(V::DESCRIPTORS)
     }
 
     /// Declares a channel. Declare one name several times to have it carry several types.
     pub fn channel<M: Message>(mut self, channel: Channel<M>) -> App {
-        assert!(channel.name != "quarantine", "the channel named quarantine is twinlog's own");
-        self.channels.push(channel.name);
+        assert!(!CHANNELS.contains(&channel.name()), "the channel named {} is twinlog's own", channel.name());
+        self.channels.push(channel.name());
         self.described_by(M::DESCRIPTORS)
     }
 
     /// Sets the handler for inputs of type `M`, in place of any set before. It returns the reply, or `()`.
     pub fn on<M: Message, R: Message>(
+        mut self,
+        handler: impl Fn(&mut Tx, M) -> Result<R> + Send + Sync + 'static,
+    ) -> App {
+        self.route::<M>().is_public = true;
+        self.handled_by(handler)
+    }
+
+    /// Declares timers, and the handler for their messages. Senders cannot send that type, unless it is given
+    /// to [`on`](Self::on) too. The timers that are set are the rows of a table of the same name.
+    pub fn timer<K: Key, M: Message, R: Message>(
+        mut self,
+        timer: Timer<K, M>,
+        handler: impl Fn(&mut Tx, M) -> Result<R> + Send + Sync + 'static,
+    ) -> App {
+        let is_taken = self.route::<M>().handler.is_some();
+        assert!(
+            !is_taken,
+            "timer {} needs a message type of its own, and {} has a handler",
+            timer.name(),
+            M::NAME
+        );
+        self.with_table(timer.name(), TableInfo::of::<K, Alarm>(timer.name())).handled_by(handler)
+    }
+
+    /// Adds a check that runs before the handler, and may reject an input or fail.
+    ///
+    /// Filters and transforms run in the order in which they were added.
+    pub fn filter<M: Message>(
+        mut self,
+        filter: impl Fn(&Tx, &M) -> Result<()> + Send + Sync + 'static,
+    ) -> App {
+        self.route::<M>().steps.push(Step::Filter(Box::new(filter)));
+        self
+    }
+
+    /// Adds a step that changes an input before the handler sees it. The log keeps the original.
+    pub fn transform<M: Message>(
+        mut self,
+        transform: impl Fn(&Tx, &mut M) -> Result<()> + Send + Sync + 'static,
+    ) -> App {
+        self.route::<M>().steps.push(Step::Transform(Box::new(transform)));
+        self
+    }
+
+    /// Sets a transform that may call outside services. It runs on a Tokio runtime, before any other step and
+    /// for many inputs at once, which still reach the handler in order. It runs at least once for each attempt.
+    pub fn transform_async<M: Message, F: Future<Output = Result<M>> + Send + 'static>(
+        mut self,
+        limits: CallLimits,
+        transform: impl Fn(M) -> F + Send + Sync + 'static,
+    ) -> App {
+        assert!(
+            limits.concurrency > 0,
+            "the async transform of {} needs a concurrency of 1 or more",
+            M::NAME
+        );
+        let earlier =
+            self.route::<M>().call.replace((limits, Box::new(move |input| Box::pin(transform(input)))));
+        assert!(earlier.is_none(), "{} has two async transforms", M::NAME);
+        self
+    }
+
+    /// Says which inputs keep their order when a failure rule parks or retries one: those with equal keys.
+    /// Without this, an input's key is its source.
+    pub fn partition<M: Message, K: Key>(mut self, key: impl Fn(&M) -> K + Send + Sync + 'static) -> App {
+        self.route::<M>().partition_key = Some(Box::new(move |input| key(input).to_bytes()));
+        self
+    }
+
+    /// Says which rows of a table an input is likely to use. It changes no result, but once the state has
+    /// outgrown the processor's cache, it lets the engine wait for many rows at once.
+    pub fn prefetch<M: Message, K: Key, V, const SORTED: bool, const N: usize>(
+        mut self,
+        table: Table<K, V, SORTED>,
+        keys: impl Fn(&M) -> [K; N] + Send + Sync + 'static,
+    ) -> App {
+        let table = table.name();
+        self.route::<M>().hints.push(Box::new(move |input, buffer, each| {
+            keys(input).iter().for_each(|key| each(table, encode_key(buffer, key)));
+        }));
+        self
+    }
+
+    /// Sets a strategy that sees every failure before the rules do. With `None`, or a panic, it leaves it to them.
+    pub fn on_failure(self, strategy: impl Fn(&Failed) -> Option<Remedy> + Send + Sync + 'static) -> App {
+        App { strategy: Some(Box::new(strategy)), ..self }
+    }
+
+    /// Adds a callback for when this process begins or ceases to run handlers. They wait for it.
+    pub fn on_lifecycle(mut self, callback: impl Fn(Lifecycle) + Send + Sync + 'static) -> App {
+        self.callbacks.push(Box::new(callback));
+        self
+    }
+
+    fn with_table(mut self, name: &'static str, info: TableInfo) -> App {
+        assert!(!name.starts_with('$'), "names that start with $ are twinlog's own");
+        assert!(
+            self.tables.iter().all(|(known, _)| *known != name),
+            "table or timer {name} is declared twice"
+        );
+        self.tables.push((name, info));
+        self
+    }
+
+    fn handled_by<M: Message, R: Message>(
         mut self,
         handler: impl Fn(&mut Tx, M) -> Result<R> + Send + Sync + 'static,
     ) -> App {
@@ -76,36 +203,6 @@ impl App {
         self.described_by(M::DESCRIPTORS).described_by(R::DESCRIPTORS)
     }
 
-    /// Adds a check that runs before the handler, and may reject an input or fail.
-    ///
-    /// Filters and transforms run in the order in which they were added.
-    pub fn filter<M: Message>(self, filter: impl Fn(&Tx, &M) -> Result<()> + Send + Sync + 'static) -> App {
-        self.transform(move |tx, input: &mut M| filter(tx, input))
-    }
-
-    /// Adds a step that changes an input before the handler sees it. The log keeps the original.
-    pub fn transform<M: Message>(
-        mut self,
-        transform: impl Fn(&Tx, &mut M) -> Result<()> + Send + Sync + 'static,
-    ) -> App {
-        self.route::<M>().steps.push(Box::new(transform));
-        self
-    }
-
-    /// Says which rows of a table an input is likely to use. It changes no result, but once the state has
-    /// outgrown the processor's cache, it lets the engine wait for many rows at once.
-    pub fn prefetch<M: Message, K: Key, V, const N: usize>(
-        mut self,
-        table: Table<K, V>,
-        keys: impl Fn(&M) -> [K; N] + Send + Sync + 'static,
-    ) -> App {
-        let table = table.name;
-        self.route::<M>().hints.push(Box::new(move |input, buffer, each| {
-            keys(input).iter().for_each(|key| each(table, encode_key(buffer, key)));
-        }));
-        self
-    }
-
     fn described_by(mut self, descriptors: &'static [u8]) -> App {
         if !self.descriptors.contains(&descriptors) {
             self.descriptors.push(descriptors);
@@ -115,65 +212,16 @@ impl App {
 
     fn route<M: Message>(&mut self) -> &mut Pipeline<M> {
         let place = self.routes.iter().position(|route| route.input() == M::NAME).unwrap_or_else(|| {
-            self.routes.push(Box::new(Pipeline::<M> { hints: Vec::new(), steps: Vec::new(), handler: None }));
+            self.routes.push(Box::new(Pipeline::<M>::default()));
             self.routes.len() - 1
         });
         (self.routes[place].as_mut() as &mut dyn Any)
             .downcast_mut()
             .expect("one Rust type for each message name")
     }
-}
 
-/// The way of one type of input through the application.
-pub(crate) trait Route: Any + Send + Sync {
-    fn input(&self) -> &'static str;
-
-    fn has_handler(&self) -> bool;
-
-    /// Gives `each` the tables and keys that an input is likely to use, encoded in `buffer`.
-    fn keys(&self, payload: &[u8], buffer: &mut Vec<u8>, each: EachKey);
-
-    /// Runs an input and appends its reply to `reply`. The inner error is for a payload that does not decode.
-    fn run(&self, tx: &mut Tx, payload: &[u8], reply: &mut Vec<u8>) -> Result<Ran>;
-}
-
-/// The name of the reply's type, if there is a reply.
-pub(crate) type Ran = std::result::Result<Option<&'static str>, prost::DecodeError>;
-
-type EachKey<'a> = &'a mut dyn FnMut(&'static str, &[u8]);
-type Hint<M> = Box<dyn Fn(&M, &mut Vec<u8>, EachKey) + Send + Sync>;
-type Step<M> = Box<dyn Fn(&Tx, &mut M) -> Result<()> + Send + Sync>;
-type Handler<M> = Box<dyn Fn(&mut Tx, M, &mut Vec<u8>) -> Result<Option<&'static str>> + Send + Sync>;
-
-struct Pipeline<M> {
-    hints: Vec<Hint<M>>,
-    steps: Vec<Step<M>>,
-    handler: Option<Handler<M>>,
-}
-
-impl<M: Message> Route for Pipeline<M> {
-    fn input(&self) -> &'static str {
-        M::NAME
-    }
-
-    fn has_handler(&self) -> bool {
-        self.handler.is_some()
-    }
-
-    fn keys(&self, payload: &[u8], buffer: &mut Vec<u8>, each: EachKey) {
-        if !self.hints.is_empty()
-            && let Ok(input) = M::decode(payload)
-        {
-            self.hints.iter().for_each(|hint| hint(&input, buffer, each));
-        }
-    }
-
-    fn run(&self, tx: &mut Tx, payload: &[u8], reply: &mut Vec<u8>) -> Result<Ran> {
-        let mut input = match M::decode(payload) {
-            Ok(input) => input,
-            Err(error) => return Ok(Err(error)),
-        };
-        self.steps.iter().try_for_each(|step| step(tx, &mut input))?;
-        self.handler.as_ref().expect("only routes with a handler are run")(tx, input, reply).map(Ok)
+    /// The route of the type with this full name, if it has a handler.
+    pub(crate) fn route_of(&self, type_name: &str) -> Option<&dyn Route> {
+        self.routes.iter().find(|route| route.input() == type_name && route.has_handler()).map(Box::as_ref)
     }
 }

@@ -1,16 +1,20 @@
 //! One open transaction, and the work that it takes from the queue.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use twinlog_proto::{Denial, DenialKind, Failure, Op, system::CATALOG};
+use twinlog_proto::{Denial, DenialKind, Failure, Op, Strike, system::CATALOG};
 
 use crate::{
     App, Caller, Request, Response, Settings,
-    failure::Offence,
-    inputs::{Frame, Interruption},
+    calls::{Awaited, Calls},
+    failure::Verdict,
+    frame::Frame,
+    offenders::Offence,
+    queues::Place,
     schema::Schema,
     sources::Session,
     state::State,
+    strikes::Guard,
 };
 
 /// Names of sources, consumers and idempotency keys are at most this long.
@@ -18,12 +22,30 @@ pub(crate) const NAME_BYTES_MAX: usize = 255;
 
 /// Work that waits for a batch.
 pub(crate) enum Work {
-    WriteCatalog,
     Housekeep(u64),
     Request(Caller, Request),
-    /// What is left of a request's inputs.
-    Frame(Caller, Frame),
+    /// A sender's frames can go on.
+    Backlog(Caller),
     Hangup(Caller),
+}
+
+/// Why a piece of work did not run to its end.
+pub(crate) enum Interruption {
+    /// The batch is to be closed here. What is left of the work goes back into the queue.
+    Close,
+    /// The next input waits for its async transform.
+    Wait,
+    Denied(Caller, Denial),
+    /// The batch is to be rolled back, and the engine to stop.
+    Stop(Box<Offence>),
+}
+
+/// How many eighths of a batch may be used up by work that no sender has brought, while senders wait.
+#[derive(Clone, Copy)]
+pub(crate) enum Share {
+    /// Over half, so that a queue shrinks even if every new input joins it.
+    Queues = 5,
+    Timers = 6,
 }
 
 /// What a leading engine keeps between batches.
@@ -31,6 +53,12 @@ pub(crate) struct Desk {
     pub schema: Schema,
     pub queue: VecDeque<Work>,
     pub sessions: BTreeMap<Caller, Session>,
+    /// The frames that have been begun, or that stand behind one.
+    pub backlogs: BTreeMap<Caller, VecDeque<Frame>>,
+    /// Who has sent an input of this source that is queued, and wants its answer.
+    pub listeners: BTreeSet<(String, Caller)>,
+    /// The calls made for queued inputs.
+    pub called: BTreeMap<Place, Awaited>,
     /// When to look for idle anonymous sources again.
     pub next_sweep: u64,
 }
@@ -42,30 +70,75 @@ pub(crate) struct Batch<'a> {
     pub desk: &'a mut Desk,
     pub app: &'a App,
     pub settings: &'a Settings,
-    /// The failure that has stopped the engine.
-    pub stop: &'a mut Option<Failure>,
+    pub guard: Guard<'a>,
+    pub calls: &'a mut Calls,
+    /// Whether the application has any async transform.
+    pub calls_outside: bool,
+    /// What has stopped the engine.
+    pub stop: &'a mut Option<Verdict>,
     pub inputs: usize,
     pub inputs_max: usize,
     /// The size of the answers that are not among the operations.
     pub answer_bytes: usize,
     pub replies: Vec<(Caller, Result<Response, Denial>)>,
-    pub skipped: Vec<Failure>,
+    pub notices: Vec<Failure>,
+}
+
+impl Desk {
+    pub fn new(schema: Schema) -> Desk {
+        Desk {
+            schema,
+            queue: VecDeque::new(),
+            sessions: BTreeMap::new(),
+            backlogs: BTreeMap::new(),
+            listeners: BTreeSet::new(),
+            called: BTreeMap::new(),
+            next_sweep: 0,
+        }
+    }
+
+    /// Queues the senders whose next input has got its call's result.
+    pub fn wake_backlogs(&mut self) {
+        let ready = self.backlogs.iter().filter(|(_, backlog)| backlog.front().is_some_and(Frame::is_ready));
+        self.queue.extend(ready.map(|(caller, _)| Work::Backlog(*caller)));
+    }
+
+    fn forget(&mut self, caller: Caller) {
+        self.backlogs.remove(&caller);
+        self.sessions.remove(&caller).map(|session| self.listeners.remove(&(session.source, caller)));
+    }
 }
 
 impl Batch<'_> {
-    /// Takes work until the queue is empty or the batch is full. It never waits for more.
+    /// Records what must stand before any handler runs. The batch holds nothing else, so that no read sees an
+    /// earlier build's catalog, and no offender rolls it back.
+    pub fn prepare(&mut self, strikes: &[Strike], pardoned: Option<u64>) {
+        let catalog = &self.desk.schema.catalog;
+        if self.state.system(CATALOG, &()).as_ref() != Some(catalog) {
+            self.state.record(Op::Note(&format!("application {} described", catalog.application)));
+            self.state.set_system(CATALOG, &(), Some(catalog));
+            self.state.sort_tables(catalog);
+        }
+        strikes.iter().for_each(|strike| self.add_strike(*strike));
+        pardoned.into_iter().for_each(|input| self.clear_strikes(input));
+    }
+
+    /// Takes work until there is none or the batch is full. It never waits for more.
     pub fn fill(&mut self) {
-        let (start, totals) = (self.state.savepoint(), self.state.totals.clone());
+        let start = self.state.checkpoint();
+        if self.stop.is_none() {
+            self.run_queues();
+            self.fire_timers();
+        }
         while !self.is_full()
             && let Some(work) = self.desk.queue.pop_front()
         {
             match self.take(work) {
-                Ok(()) => {}
+                Ok(()) | Err(Interruption::Wait) => {}
                 Err(Interruption::Close) => break,
                 Err(Interruption::Denied(caller, denial)) => self.deny(caller, denial),
                 Err(Interruption::Stop(offence)) => {
-                    self.state.roll_back(start);
-                    self.state.totals = totals;
+                    self.state.restore(start);
                     return self.start_over_with(*offence);
                 }
             }
@@ -74,21 +147,32 @@ impl Batch<'_> {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.inputs >= self.inputs_max
-            || self.state.ops.len() + self.answer_bytes >= self.settings.limits.batch_bytes_max
+        self.has_used_eighths(8)
+    }
+
+    /// Whether queues or timers are to give way.
+    pub fn has_used(&self, share: Share) -> bool {
+        self.stop.is_some()
+            || self.has_used_eighths(if self.desk.queue.is_empty() { 8 } else { share as usize })
+    }
+
+    #[inline]
+    fn has_used_eighths(&self, eighths: usize) -> bool {
+        8 * self.inputs >= eighths * self.inputs_max
+            || 8 * (self.state.ops.len() + self.answer_bytes)
+                >= eighths * self.settings.limits.batch_bytes_max
     }
 
     fn take(&mut self, work: Work) -> Result<(), Interruption> {
         match work {
-            Work::WriteCatalog => self.write_catalog(),
             Work::Housekeep(surplus_to) => {
                 self.expire_keys(self.settings.limits.batch_inputs_max);
                 self.expire_sources();
                 self.trim(surplus_to);
             }
             Work::Request(caller, request) => self.serve(caller, request)?,
-            Work::Frame(caller, frame) => self.take_inputs(caller, frame)?,
-            Work::Hangup(caller) => drop(self.desk.sessions.remove(&caller)),
+            Work::Backlog(caller) => self.take_backlog(caller)?,
+            Work::Hangup(caller) => self.desk.forget(caller),
         }
         Ok(())
     }
@@ -96,18 +180,18 @@ impl Batch<'_> {
     fn serve(&mut self, caller: Caller, request: Request) -> Result<(), Interruption> {
         let denied = |denial| Interruption::Denied(caller, denial);
         let response = match request {
-            Request::Inputs(inputs) => return self.take_inputs(caller, Frame::new(inputs).map_err(denied)?),
+            Request::Inputs(inputs) => return self.take_frame(caller, Frame::new(inputs).map_err(denied)?),
             Request::Open(open) => self.open(caller, open).map(Response::Opened),
             Request::Subscribe(request) => self.subscribe(&request).map(Response::Subscribed),
             Request::Acknowledge(request) => self.acknowledge(request).map(|()| Response::Done),
             Request::DropConsumer(request) => self.drop_consumer(&request.consumer).map(|()| Response::Done),
-            Request::QuarantineOffenders => {
-                if !self.quarantine_offenders() {
-                    self.desk.queue.push_front(Work::Request(caller, request));
+            Request::Operate(mut operation) => match self.operate(caller, &mut operation) {
+                Err(Interruption::Close) => {
+                    self.desk.queue.push_front(Work::Request(caller, Request::Operate(operation)));
                     return Err(Interruption::Close);
                 }
-                Ok(Response::Done)
-            }
+                result => Ok(result.map(|()| Response::Done)?),
+            },
             Request::ReadState(_) | Request::Snapshot | Request::NextPiece => {
                 unreachable!("reads need no batch")
             }
@@ -116,21 +200,14 @@ impl Batch<'_> {
         Ok(())
     }
 
-    fn write_catalog(&mut self) {
-        let catalog = &self.desk.schema.catalog;
-        if self.state.system(CATALOG, &()).as_ref() != Some(catalog) {
-            self.state.record(Op::Note(&format!("application {} described", catalog.application)));
-            self.state.set_system(CATALOG, &(), Some(catalog));
-        }
-    }
-
-    /// Makes the rolled-back batch hold nothing but the offender, and stops the engine. All who had work
-    /// in the batch are told to try again.
+    /// Makes the rolled-back batch hold nothing but the offender, and stops the engine. All who may have had
+    /// work in the batch are told to try again.
     fn start_over_with(&mut self, offence: Offence) {
-        let mut callers: Vec<Caller> = self.replies.drain(..).map(|(caller, _)| caller).collect();
-        callers.push(offence.caller);
-        callers.sort();
-        callers.dedup();
+        let mut callers: BTreeSet<Caller> = self.replies.drain(..).map(|(caller, _)| caller).collect();
+        callers.extend(self.desk.listeners.iter().map(|(_, caller)| *caller));
+        callers.extend(self.desk.backlogs.keys().chain([&offence.caller]));
+        self.desk.called.clear();
+        self.notices.clear();
         self.stop_on(offence);
         for caller in callers {
             self.deny(caller, stopped());
@@ -138,7 +215,7 @@ impl Batch<'_> {
     }
 
     fn deny(&mut self, caller: Caller, denial: Denial) {
-        self.desk.sessions.remove(&caller);
+        self.desk.forget(caller);
         self.replies.push((caller, Err(denial)));
     }
 
@@ -153,7 +230,7 @@ pub(crate) fn stopped() -> Denial {
     DenialKind::Unavailable.because("the engine has stopped on a failure")
 }
 
-/// Checks the name of a source or a consumer.
+/// Checks the name of a source, a consumer or a channel.
 pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Denial> {
     if name.is_empty() || name.len() > NAME_BYTES_MAX || name.contains(char::is_control) {
         let rule = format!("a {what}'s name has 1 to {NAME_BYTES_MAX} bytes and no control characters");

@@ -7,44 +7,61 @@ use std::{
 };
 
 use twinlog_proto::{
-    Catalog, Denial, DenialKind, Failure, Op, Piece, StateRequest, Totals, Transaction,
-    packed::{Malformed, Packed},
-    system::CATALOG,
+    Bug, Catalog, DenialKind, Strike, Totals, Transaction, packed::Malformed, planted, system::CATALOG,
 };
 
 use crate::{
-    App, Caller, Command, Event, EventKind, Request, Response, Settings,
+    App, Caller, Command, Event, EventKind, Lifecycle, OutsideCall, Request, Response, Settings, SharedMarks,
     batch::{Batch, Desk, Work},
-    error::clip,
+    calls::Calls,
+    clock::Clock,
+    failure::Verdict,
     schema::Schema,
     state::State,
     store::{Store, UndoMark},
+    strikes::Guard,
 };
 
 /// Batches are sized to take about this long at most, since reads, snapshots and answers wait for them.
 const BATCH_TIME_MAX: Duration = Duration::from_millis(50);
 /// They may always have this many inputs, however slow.
 const BATCH_INPUTS_MIN: usize = 16;
+/// What a lifecycle callback is marked as, so that the watchdog sees it.
+const CALLBACK: u64 = 2;
 
 /// Holds the state, and runs the application on it while it leads.
 ///
 /// Give it every waiting command with [`handle`](Self::handle), call [`work`](Self::work), pass on what
-/// [`poll`](Self::poll) returns, and repeat for as long as `work` returns true.
+/// [`poll`](Self::poll) and [`poll_call`](Self::poll_call) return, and repeat for as long as `work` returns true.
+/// Then wait for a command, or for [`idle_for`](Self::idle_for).
+///
+/// Wherever it takes `now`, that is a steady clock's reading in microseconds.
 pub struct Engine {
     app: Arc<App>,
-    settings: Settings,
+    pub(crate) settings: Settings,
     seed: u64,
-    state: State,
+    pub(crate) state: State,
     /// The last transaction in the state, committed or not.
-    txn: u64,
+    pub(crate) txn: u64,
     epoch: u64,
-    stop: Option<Failure>,
+    clock: Clock,
+    stop: Option<Verdict>,
+    marks: SharedMarks,
+    /// What the last process was running when it died. No handler runs until that has committed.
+    strikes: Vec<Strike>,
+    /// The offender whose strikes are to be cleared.
+    pardoned: Option<u64>,
     /// Present while the engine leads.
-    desk: Option<Desk>,
+    pub(crate) desk: Option<Desk>,
+    needs_preparing: bool,
+    /// What the lifecycle callbacks were last told.
+    is_primary: bool,
+    calls: Calls,
+    has_results: bool,
     /// How to undo each transaction that has not committed, the oldest first.
     ahead: VecDeque<(UndoMark, Totals)>,
     /// The transaction and totals that each open scan sees.
-    scans: BTreeMap<Caller, (u64, Totals)>,
+    pub(crate) scans: BTreeMap<Caller, (u64, Totals)>,
     events: VecDeque<Event>,
     /// How many inputs the last batch had, and the next may have.
     last_inputs: usize,
@@ -52,8 +69,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An engine with an empty state. `seed` keeps senders from choosing keys that collide.
-    pub fn new(app: Arc<App>, settings: Settings, seed: u64) -> Engine {
+    /// An engine with an empty state. `seed` must be random: it keeps senders from choosing keys that collide.
+    pub fn new(app: Arc<App>, settings: Settings, marks: SharedMarks, seed: u64) -> Engine {
+        let strikes = if planted(Bug::ForgetStrike) { Vec::new() } else { (*marks).as_ref().strikes() };
+        if strikes.is_empty() {
+            (*marks).as_ref().reset(seed);
+        }
         Engine {
             state: State::new(Store::new(seed, settings.limits.shards)),
             last_inputs: 0,
@@ -63,15 +84,23 @@ impl Engine {
             seed,
             txn: 0,
             epoch: 0,
+            clock: Clock::default(),
             stop: None,
+            marks,
+            strikes,
+            pardoned: None,
             desk: None,
+            needs_preparing: false,
+            is_primary: false,
+            calls: Calls::default(),
+            has_results: false,
             ahead: VecDeque::new(),
             scans: BTreeMap::new(),
             events: VecDeque::new(),
         }
     }
 
-    /// Takes a command. It runs no handlers. `now` is in microseconds since 1970.
+    /// Takes a command. It runs no handlers.
     pub fn handle(&mut self, command: Command, now: u64) {
         match command {
             Command::Clear => {
@@ -92,11 +121,9 @@ impl Engine {
                 self.apply(entry.index, entry.transaction(), true);
             }
             Command::Lead => {
-                let schema = Schema::new(&self.app, &self.settings.limits, self.catalog());
-                let queue = VecDeque::from([Work::WriteCatalog]);
-                self.desk = Some(Desk { schema, queue, sessions: BTreeMap::new(), next_sweep: 0 });
-                // At once and alone, so that no read sees an earlier build's catalog, and no offender
-                // rolls this one back.
+                self.desk = Some(Desk::new(Schema::new(&self.app, &self.settings, self.catalog())));
+                self.clock.start_at(self.state.totals.time, now);
+                self.needs_preparing = true;
                 self.work(now);
             }
             Command::Committed(txn) => {
@@ -113,35 +140,69 @@ impl Engine {
                 self.end_scan(caller);
                 self.enqueue(Work::Hangup(caller));
             }
-            Command::Resume => self.stop = None,
+            Command::Resume { pardon } => {
+                self.pardoned = self.stop.take().map(|stop| stop.identity).filter(|_| pardon);
+                self.needs_preparing = true;
+            }
+            Command::SetClock(offset) => self.clock.offset = offset,
+            Command::Called(type_name) => {
+                self.calls.on_done(type_name);
+                self.has_results = true;
+            }
             Command::Housekeep(surplus_to) => self.enqueue(Work::Housekeep(surplus_to)),
         }
+        self.note_role();
+    }
+
+    /// The time from which there is work, unless that takes a command.
+    fn next_due(&self) -> Option<u64> {
+        let has_room = self.ahead.len() < self.settings.limits.batches_ahead_max;
+        let desk =
+            self.desk.as_ref().filter(|_| has_room && (self.needs_preparing || self.strikes.is_empty()))?;
+        if self.needs_preparing || !desk.queue.is_empty() {
+            return Some(0);
+        }
+        let timer = self.state.next_timer().map(|(due, ..)| due + 1);
+        self.state.queues_due(desk).map(|(_, due)| due).chain(timer).min().filter(|_| self.stop.is_none())
+    }
+
+    /// How long there is nothing to do but for commands, unless that is for ever.
+    pub fn idle_for(&mut self, now: u64) -> Option<Duration> {
+        Some(Duration::from_micros(self.next_due()?.saturating_sub(self.clock.read(now))))
     }
 
     /// Builds one batch, if there is work and room to run ahead.
     pub fn work(&mut self, now: u64) -> bool {
-        let has_room = self.ahead.len() < self.settings.limits.batches_ahead_max;
-        let Some(desk) = self.desk.as_mut().filter(|desk| has_room && !desk.queue.is_empty()) else {
+        if std::mem::take(&mut self.has_results) {
+            self.desk.iter_mut().for_each(Desk::wake_backlogs);
+        }
+        if self.idle_for(now) != Some(Duration::ZERO) {
             return false;
-        };
+        }
         let (mark, before, was_running) =
             (self.state.store.mark(), self.state.totals.clone(), self.stop.is_none());
-        self.state.totals.time = now.max(before.time);
+        self.state.totals.time = self.clock.read(now);
         let mut batch = Batch {
             txn: self.txn + 1,
+            guard: Guard::new((*self.marks).as_ref(), &self.state),
             state: &mut self.state,
-            desk,
+            desk: self.desk.as_mut().expect("only a leader has work"),
             app: &self.app,
             settings: &self.settings,
+            calls: &mut self.calls,
+            calls_outside: self.app.routes.iter().any(|route| route.call_limits().is_some()),
             stop: &mut self.stop,
             inputs: 0,
             inputs_max: self.inputs_max,
             answer_bytes: 0,
             replies: Vec::new(),
-            skipped: Vec::new(),
+            notices: Vec::new(),
         };
-        batch.fill();
-        let Batch { replies, skipped, inputs, .. } = batch;
+        match std::mem::take(&mut self.needs_preparing) {
+            true => batch.prepare(&self.strikes, self.pardoned.take()),
+            false => batch.fill(),
+        }
+        let Batch { replies, mut notices, inputs, .. } = batch;
         self.last_inputs = inputs;
 
         if self.state.ops.is_empty() {
@@ -153,12 +214,37 @@ impl Engine {
             self.emit(EventKind::Batch(transaction));
             self.emit(EventKind::Totals(self.state.totals.clone()));
         }
+        let stop = self.stop.as_ref().filter(|_| was_running).map(|stop| stop.failure.clone());
+        notices.retain(|notice| stop.as_ref().is_none_or(|stop| stop.input() != notice.input()));
         replies.into_iter().for_each(|(caller, reply)| self.emit(EventKind::Reply(caller, reply)));
-        skipped.into_iter().for_each(|failure| self.emit(EventKind::Skipped(failure)));
-        if let Some(failure) = self.stop.as_ref().filter(|_| was_running) {
-            self.emit(EventKind::Stopped(failure.clone()));
-        }
+        notices.into_iter().for_each(|failure| self.emit(EventKind::Failed(failure)));
+        stop.into_iter().for_each(|failure| self.emit(EventKind::Stopped(failure)));
+        self.note_role();
         true
+    }
+
+    /// Lets handlers run once the strikes have committed, and tells the lifecycle callbacks of any change.
+    fn note_role(&mut self) {
+        let marks = (*self.marks).as_ref();
+        if !self.strikes.is_empty() && self.desk.is_some() && !self.needs_preparing && self.ahead.is_empty() {
+            self.strikes.clear();
+            marks.reset(self.seed);
+        }
+        let is_primary = self.desk.is_some() && self.stop.is_none() && self.strikes.is_empty();
+        let change = match (std::mem::replace(&mut self.is_primary, is_primary), is_primary, &self.stop) {
+            (false, true, _) => Lifecycle::BecamePrimary,
+            (true, false, None) => Lifecycle::SteppedDown,
+            (true, false, Some(stop)) => Lifecycle::Stopped(&stop.failure),
+            _ => return,
+        };
+        for callback in &self.app.callbacks {
+            // A callback has no input to fail, so its panic changes nothing.
+            let call = || {
+                callback(change);
+                Ok(())
+            };
+            marks.threads[0].during(CALLBACK, call).ok();
+        }
     }
 
     /// Learns how long [`work`](Self::work) took, and sizes later batches by it.
@@ -177,6 +263,11 @@ impl Engine {
         self.events.pop_front()
     }
 
+    /// The next async transform to be run.
+    pub fn poll_call(&mut self) -> Option<OutsideCall> {
+        self.calls.next(&self.app, &self.marks)
+    }
+
     fn emit(&mut self, kind: EventKind) {
         self.events.push_back(Event { epoch: self.epoch, txn: self.txn, kind });
     }
@@ -187,7 +278,7 @@ impl Engine {
         }
     }
 
-    fn catalog(&self) -> Catalog {
+    pub(crate) fn catalog(&self) -> Catalog {
         self.state.system(CATALOG, &()).unwrap_or_else(Catalog::initial)
     }
 
@@ -221,43 +312,5 @@ impl Engine {
             _ => Err(DenialKind::Unavailable.because("this node is not the primary")),
         };
         self.emit(EventKind::Reply(caller, piece.map(Response::Piece)));
-    }
-
-    fn read(&mut self, caller: Caller, request: &StateRequest) -> Result<Piece, Denial> {
-        let catalog = self.catalog();
-        let table = catalog.table_id(&request.table);
-        let table = table.ok_or_else(|| {
-            DenialKind::NotFound.because(format!("there is no table {}", clip(&request.table)))
-        })?;
-        let Some(key) = &request.key else {
-            if self.scans.len() >= self.settings.limits.scans_max {
-                return Err(DenialKind::Unavailable.because("too many tables are being read at once"));
-            }
-            return self.scan(caller, Some(table));
-        };
-        let mut puts = Vec::new();
-        self.state.store.get(table, key).inspect(|value| Op::Put { table, key, value }.pack(&mut puts));
-        Ok(Piece { txn: self.txn, rows: Some(Transaction { totals: None, ops: puts.into() }), last: true })
-    }
-
-    fn scan(&mut self, caller: Caller, table: Option<u32>) -> Result<Piece, Denial> {
-        self.state.store.start_scan(caller, table);
-        self.scans.insert(caller, (self.txn, self.state.totals.clone()));
-        self.next_piece(caller)
-    }
-
-    fn next_piece(&mut self, caller: Caller) -> Result<Piece, Denial> {
-        let (txn, totals) =
-            self.scans.get(&caller).cloned().ok_or(DenialKind::Unavailable.because("the scan has ended"))?;
-        let (puts, last) = self.state.store.continue_scan(caller, self.settings.limits.piece_bytes);
-        if last {
-            self.end_scan(caller);
-        }
-        Ok(Piece { txn, rows: Some(Transaction { totals: last.then_some(totals), ops: puts.into() }), last })
-    }
-
-    fn end_scan(&mut self, caller: Caller) {
-        self.scans.remove(&caller);
-        self.state.store.end_scan(caller);
     }
 }

@@ -29,12 +29,26 @@ pub fn reject(reason: impl Into<Cow<'static, str>>) -> Error {
     Error(Kind::Rejection { reason: reason.into(), reply: None })
 }
 
+/// Rejects the input with `reason`, unless `condition` holds.
+#[inline]
+pub fn require(condition: bool, reason: &'static str) -> Result<()> {
+    if condition { Ok(()) } else { Err(reject(reason)) }
+}
+
 /// A failure of a dotted `kind`, such as `fail("rates.stale", "the last rate is an hour old")`.
 pub fn fail(kind: &str, message: impl fmt::Display) -> Error {
     Error(Kind::Failure(vec![cause(kind, &message)]))
 }
 
 impl Error {
+    /// The reason, if this is a rejection.
+    pub fn rejection(&self) -> Option<&str> {
+        match &self.0 {
+            Kind::Rejection { reason, .. } => Some(reason),
+            Kind::Failure(_) => None,
+        }
+    }
+
     /// Gives a rejection a reply. A failure has none, and stays as it is.
     pub fn with_reply<M: Message>(mut self, message: &M) -> Error {
         if let Kind::Rejection { reply, .. } = &mut self.0 {
@@ -76,7 +90,7 @@ fn kind_of(error: &(dyn StdError + 'static)) -> String {
     }
 }
 
-fn cause(kind: &str, message: &dyn fmt::Display) -> Cause {
+pub(crate) fn cause(kind: &str, message: &dyn fmt::Display) -> Cause {
     Cause { kind: clip(kind).into(), message: clip(&message.to_string()).into() }
 }
 

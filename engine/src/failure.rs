@@ -1,186 +1,156 @@
-//! What happens when an input fails.
-
-use std::{fmt, str::FromStr};
+//! Deciding what to do about a failed attempt, and recording it.
 
 use prost::Message;
-use serde::{Deserialize, de::IntoDeserializer};
 use twinlog_proto::{
-    Answers, Failure, Held, Op, Outcome, content_hash,
-    held::Reason,
-    packed::{Answer, Input},
-    system::{FAILURE_TYPE, HELD, KEYS, QUARANTINE_CHANNEL, UNKNOWN_TYPE},
+    Cause, Failure, Number, Op,
+    system::{FAILURE_TYPE, RATES},
 };
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    Caller, Error, Response,
+    Action, Failed, Payload, Remedy, Rule,
+    attempt::{Attempt, Scratch, check_size},
     batch::Batch,
-    error::Kind,
-    inputs::Interruption,
-    sources::{OpenSource, Session},
+    rules::Rate,
 };
 
-/// What to do with an input that has failed. The attempt itself is always undone and recorded.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Action {
-    /// Roll back the whole open batch and stop the engine. The backup takes over, and tries the input.
-    #[default]
-    RollbackAndStop,
-    /// Roll back the batch, set the input aside, and stop the engine. The backup goes on without it.
-    QuarantineAndStop,
-    /// Answer the input as skipped, and go on.
-    LogAndContinue,
+/// The log has every failure. The node's own log gets only so many from each batch.
+const NOTICES_MAX: usize = 16;
+/// What the log gives as the action of an attempt that another follows.
+pub(crate) const RETRY: &str = "retry";
+
+/// A failed attempt, and what is to be done about it.
+pub(crate) struct Verdict {
+    pub failure: Failure,
+    pub identity: u64,
+    pub action: Action,
+    /// When to try again, if the action has to wait for more attempts.
+    pub retry_at: Option<u64>,
+    pub reply: Option<(u32, Vec<u8>)>,
+    /// The payload to be sent, if that is not the original.
+    current: Option<Vec<u8>>,
+    report: Option<u32>,
+    /// The rate that the action counts towards, under its rule's hash.
+    rate: Option<(u64, Rate)>,
 }
 
-impl Action {
-    /// Every action.
-    pub const ALL: [Action; 3] = [Action::RollbackAndStop, Action::QuarantineAndStop, Action::LogAndContinue];
-
-    /// The name used in settings and in the log.
-    pub fn name(self) -> &'static str {
-        match self {
-            Action::RollbackAndStop => "rollback-and-stop",
-            Action::QuarantineAndStop => "quarantine-and-stop",
-            Action::LogAndContinue => "log-and-continue",
+impl Verdict {
+    /// A verdict that no rule has a part in.
+    pub fn plain(failure: Failure, identity: u64, action: Action) -> Verdict {
+        Verdict {
+            failure,
+            identity,
+            action,
+            retry_at: None,
+            reply: None,
+            current: None,
+            report: None,
+            rate: None,
         }
     }
-}
 
-impl fmt::Display for Action {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(self.name())
+    /// Gives `send` the failure as channels are to have it.
+    pub fn publish(&self, send: impl FnOnce(&Failure)) {
+        match &self.current {
+            Some(current) => send(&Failure { payload: current.clone().into(), ..self.failure.clone() }),
+            None => send(&self.failure),
+        }
     }
-}
-
-impl FromStr for Action {
-    type Err = serde::de::value::Error;
-
-    fn from_str(name: &str) -> Result<Action, Self::Err> {
-        Action::deserialize(name.into_deserializer())
-    }
-}
-
-/// One try at an input.
-pub(crate) struct Attempt<'a> {
-    pub caller: Caller,
-    pub source: &'a str,
-    pub seq: u64,
-    /// Counts from 1.
-    pub number: u64,
-    pub type_name: &'a str,
-    pub input: Input<'a>,
-    pub hash: u64,
-}
-
-/// A failure that stops the engine.
-pub(crate) struct Offence {
-    pub caller: Caller,
-    session: Session,
-    failure: Failure,
-    idempotency_key: String,
 }
 
 impl Batch<'_> {
-    /// Applies the policy to an attempt that has been undone.
-    pub(crate) fn on_failure(
-        &mut self,
-        attempt: &Attempt,
-        error: Error,
-        answers: &mut Vec<u8>,
-    ) -> Result<(), Interruption> {
-        let Kind::Failure(causes) = error.0 else { unreachable!("a rejection is an outcome") };
-        let failure = Failure {
-            source: attempt.source.into(),
-            seq: attempt.seq,
-            r#type: attempt.type_name.into(),
-            payload: attempt.input.payload.to_vec().into(),
-            error: causes,
-            node: self.settings.node.clone(),
-            action: self.settings.on_failure.name().into(),
-            attempt: attempt.number,
+    pub(crate) fn describe(&self, attempt: &Attempt, error: Vec<Cause>, action: &str) -> Failure {
+        let (node, action) = (self.settings.node.clone(), action.into());
+        Failure { error, node, action, attempt: attempt.number, ..attempt.untried() }
+    }
+
+    /// Asks the strategy and the rules. It changes nothing.
+    pub(crate) fn judge(&self, attempt: &Attempt, error: Vec<Cause>, scratch: &mut Scratch) -> Verdict {
+        let policy = &self.settings.policy;
+        let rule = policy.rules.iter().find(|rule| rule.matches(attempt.kind.name, &error));
+        let mut remedy =
+            rule.map_or(Remedy::new(policy.on_failure), |rule| Remedy::of(rule, policy.on_failure));
+        let mut rate = rule.and_then(|rule| Some((rule_hash(rule), rule.at_most?)));
+        if rate.take_if(|(rule, rate)| self.is_beyond(*rule, *rate)).is_some() {
+            remedy.action = policy.on_failure;
+        }
+        let (mut failure, identity) = (self.describe(attempt, error, ""), attempt.identity());
+        let current = scratch.buffers.current.take();
+        let failed = Failed {
+            failure: &failure,
+            current: current.as_deref().unwrap_or(attempt.payload),
+            by_rules: &remedy,
         };
-        if self.settings.on_failure != Action::LogAndContinue {
-            let (caller, idempotency_key) = (attempt.caller, attempt.input.key.into());
-            let session = self.desk.sessions[&caller].clone();
-            return Err(Interruption::Stop(Box::new(Offence { caller, session, failure, idempotency_key })));
+        if let Some(own) = self.ask_strategy(&failed, identity) {
+            (rate, remedy) = (rate.filter(|_| own.action == remedy.action), own);
         }
-        self.state.record(Op::Failure(&failure.encode_to_vec()));
-        self.settle(Answer::new(Outcome::Skipped, attempt.hash, &failure.error_text()), answers);
-        self.skipped.push(failure);
-        Ok(())
-    }
 
-    /// Records the offence in the batch, which is otherwise empty, and stops the engine.
-    pub(crate) fn stop_on(&mut self, offence: Offence) {
-        let Offence { caller, session, failure, idempotency_key } = offence;
-        // The batch that was rolled back may have been the one to open the source.
-        let mut source =
-            OpenSource::load(self.state, &session.source).unwrap_or_else(|| OpenSource::new(&session));
-        self.state.record(Op::Failure(&failure.encode_to_vec()));
-        source.row.offenders.retain(|seq| *seq != failure.seq);
-        let held = Held { reason: Reason::Offender.into(), failure: Some(failure.clone()), idempotency_key };
-        if self.settings.on_failure == Action::QuarantineAndStop {
-            let answers = self.quarantine(&mut source, held);
-            self.replies.push((caller, Ok(Response::Answers(answers))));
-        } else {
-            source.row.offenders.push(failure.seq);
-            self.state.set_system(HELD, &(source.name.clone(), failure.seq), Some(&held));
+        let retry_at =
+            self.state.totals.time.saturating_add(remedy.delay.as_micros().try_into().unwrap_or(u64::MAX));
+        let retry_at = (attempt.number < remedy.attempts).then_some(retry_at);
+        failure.action = retry_at.map_or(remedy.action.name(), |_| RETRY).into();
+        let (schema, bytes_max) = (&self.desk.schema, self.settings.limits.effect_bytes_max);
+        Verdict {
+            retry_at,
+            reply: remedy.reply.map(|(name, reply)| (schema.message(name), reply)),
+            current: current
+                .filter(|current| remedy.payload == Payload::Current && current.len() <= bytes_max),
+            report: remedy.report.and_then(|name| schema.catalog.channel_id(&name)),
+            rate: rate.filter(|_| retry_at.is_none()),
+            ..Verdict::plain(failure, identity, remedy.action)
         }
-        source.store(self.state);
-        *self.stop = Some(failure);
     }
 
-    /// Forgets that an input is an offender, since it is about to run. Returns how often it has failed.
-    pub(crate) fn release_offender(&mut self, source: &mut OpenSource, seq: u64) -> u64 {
-        let key = (source.name.clone(), seq);
-        let held = self.state.system(HELD, &key).and_then(|held| held.failure);
-        self.state.set_system(HELD, &key, None);
-        source.row.offenders.retain(|offender| *offender != seq);
-        held.map_or(0, |failure| failure.attempt)
-    }
-
-    /// Returns false if the batch has filled up first.
-    pub(crate) fn quarantine_offenders(&mut self) -> bool {
-        self.note("an operator set the known offenders aside");
-        let held = self.state.system_rows(HELD).into_iter();
-        for ((name, seq), held) in held.filter(|(_, held)| held.reason() == Reason::Offender) {
-            if self.is_full() {
-                return false;
+    /// A strategy that panics, crashes, or chooses what cannot be done leaves the choice to the rules.
+    fn ask_strategy(&self, failed: &Failed, identity: u64) -> Option<Remedy> {
+        let (strategy, schema) = (self.app.strategy.as_ref()?, &self.desk.schema);
+        let ask = || {
+            let Some(remedy) = strategy(failed) else { return Ok(None) };
+            if let Some((name, reply)) = &remedy.reply {
+                schema.message(name);
+                check_size("the reply takes", reply.len(), self.settings.limits.effect_bytes_max)?;
             }
-            let mut source =
-                OpenSource::load(self.state, &name).expect("a source with an offender does not expire");
-            self.release_offender(&mut source, seq);
-            // Its key may have been settled since, under another source and number.
-            if self.state.system(KEYS, &held.idempotency_key).is_none() {
-                self.quarantine(&mut source, held);
-            }
-            source.store(self.state);
+            let is_declared =
+                remedy.report.as_ref().is_none_or(|name| schema.catalog.channel_id(name).is_some());
+            Ok(is_declared.then_some(remedy))
+        };
+        self.guard.run(identity ^ 2, ask).ok()?
+    }
+
+    /// Puts the failure in the log, and reports it.
+    pub(crate) fn record(&mut self, verdict: &Verdict) {
+        self.state.record(Op::Failure(&verdict.failure.encode_to_vec()));
+        if let Some(channel) = verdict.report {
+            verdict.publish(|failure| self.state.send(channel, FAILURE_TYPE, failure));
         }
-        true
+        if let Some((rule, rate)) = verdict.rate {
+            let count = self.rate_row(rule, 0).unwrap_or(0);
+            let time = Number { value: self.state.totals.time };
+            self.state.set_system(RATES, &(rule, 1 + count % rate.times), Some(&time));
+            self.state.set_system(RATES, &(rule, 0), Some(&Number { value: count + 1 }));
+        }
+        // Under any other action it takes an operator to run the input again.
+        if verdict.retry_at.is_none() && verdict.action != Action::RollbackAndStop {
+            self.clear_strikes(verdict.identity);
+        }
+        if self.notices.len() < NOTICES_MAX {
+            self.notices.push(Failure { payload: Default::default(), ..verdict.failure.clone() });
+        }
     }
 
-    /// Settles an input as quarantined, which may be ahead of earlier inputs of its source.
-    fn quarantine(&mut self, source: &mut OpenSource, mut held: Held) -> Answers {
-        held.set_reason(Reason::Quarantined);
-        let failure = held.failure.as_ref().expect("a held input has failed");
-        let (seq, hash) = (failure.seq, content_hash(&failure.r#type, &failure.payload));
-        let type_id = self.desk.schema.catalog.type_id(&failure.r#type).unwrap_or(UNKNOWN_TYPE);
-        let mut packed = Vec::new();
-        self.state.record(Op::Source { name: &source.name, first_seq: seq });
-        self.state.record(Op::Input(Input {
-            type_id,
-            key: &held.idempotency_key,
-            payload: &failure.payload,
-        }));
-        self.state.send(QUARANTINE_CHANNEL, FAILURE_TYPE, failure);
-        self.settle(Answer::new(Outcome::Quarantined, hash, &failure.error_text()), &mut packed);
-        self.remember_key(&held.idempotency_key, hash, &packed);
-        self.state.set_system(HELD, &(source.name.clone(), seq), Some(&held));
-
-        let answers =
-            Answers { first_seq: seq, count: 1, txn: self.txn, answers: packed.into(), timeline_id: 0 };
-        source.settle(seq, hash);
-        source.keep_answers(self.state, &answers);
-        answers
+    fn is_beyond(&self, rule: u64, rate: Rate) -> bool {
+        let oldest = self.rate_row(rule, 1 + self.rate_row(rule, 0).unwrap_or(0) % rate.times);
+        oldest.is_some_and(|oldest| oldest + rate.within.as_micros() as u64 > self.state.totals.time)
     }
+
+    fn rate_row(&self, rule: u64, place: u64) -> Option<u64> {
+        self.state.system(RATES, &(rule, place)).map(|number| number.value)
+    }
+}
+
+/// Tells one rule's count from another's, wherever the rules stand in the file.
+fn rule_hash(Rule { kind, message, input, at_most, .. }: &Rule) -> u64 {
+    let (message, times) = (message.as_ref().map(|message| message.as_str()), at_most.map(|rate| rate.times));
+    let parts = [kind.as_deref(), message, input.as_deref()].map(Option::unwrap_or_default);
+    xxh3_64(parts.join("\0").as_bytes()) ^ times.unwrap_or(0)
 }

@@ -6,7 +6,7 @@ use twinlog_proto::{
     system::{KEY_EXPIRIES, KEYS},
 };
 
-use crate::batch::Batch;
+use crate::{attempt::Attempt, batch::Batch};
 
 /// About what a key's two rows take beside the key and the answer.
 const KEY_OVERHEAD_BYTES: usize = 160;
@@ -17,25 +17,28 @@ impl Batch<'_> {
     pub(crate) fn has_room_for(&self, key: &str) -> bool {
         key.is_empty()
             || self.state.totals.keys_bytes < self.settings.limits.keys_bytes_max
-            || self.state.system(KEYS, &key.into()).is_some()
+            || self.knows_key(key)
     }
 
-    /// Settles the input without running it, if its key is known.
+    pub(crate) fn knows_key(&self, key: &str) -> bool {
+        !key.is_empty() && self.state.system(KEYS, &key.into()).is_some()
+    }
+
+    /// Records and settles the input without running it, if its key is known.
     #[inline]
-    pub(crate) fn answer_by_key(&mut self, key: &str, hash: u64, answers: &mut Vec<u8>) -> bool {
-        if key.is_empty() {
+    pub(crate) fn answer_by_key(&mut self, attempt: &Attempt, answers: &mut Vec<u8>) -> bool {
+        if attempt.key.is_empty() {
             return false;
         }
-        let Some(remembered) = self.state.system(KEYS, &key.into()) else { return false };
-        if remembered.hash == hash {
+        let Some(remembered) = self.state.system(KEYS, &attempt.key.into()) else { return false };
+        self.state.record(attempt.as_op());
+        if remembered.hash == attempt.hash {
             let first = Answer::unpack(&mut &remembered.answer[..]).expect("the engine wrote this answer");
             self.state.settle(Outcome::Duplicate, "");
             Answer { first_txn: Some(remembered.txn), ..first }.pack(answers);
         } else {
-            self.settle(
-                Answer::new(Outcome::Refused, hash, "this idempotency key was used for another message"),
-                answers,
-            );
+            let reason = "this idempotency key was used for another message";
+            self.settle(Answer::new(Outcome::Refused, attempt.hash, reason), answers);
         }
         true
     }

@@ -1,186 +1,117 @@
-//! The way of an input: duplicate check, application, answer.
+//! The way of a sender's input: duplicate check, application, answer.
 
-use bytes::{Buf, Bytes};
+use prost::Message as _;
 use twinlog_proto::{
-    Answers, Bug, Denial, DenialKind, Inputs, Op, Outcome, TypeHash, content_hash,
-    packed::{Answer, Input, Packed, Typed},
-    planted,
-    system::{NO_ROOM_FOR_KEY, UNKNOWN_TYPE},
+    Denial, DenialKind, Load, Message, Op, Outcome, Queued, Redrive,
+    packed::{Answer, Input, Packed},
+    system::{NO_ROOM_FOR_KEY, STOPS, Stopped},
 };
 
 use crate::{
-    Caller, Error, Response, Tx,
-    app::Route,
-    batch::{Batch, NAME_BYTES_MAX, Work, stopped},
-    error::{Kind, clip},
-    fail,
-    failure::{Attempt, Offence},
-    panics,
+    Action, Caller,
+    attempt::{Attempt, InputKind, Scratch, failure_of},
+    batch::{Batch, Interruption, NAME_BYTES_MAX, Work, stopped},
+    calls::Awaited,
+    error::clip,
+    failure::Verdict,
+    frame::{Called, Frame, Unread},
+    offenders::{Offence, no_room},
     prefetch::PREFETCH_INPUTS,
     sources::OpenSource,
 };
 
-const FRAME_TYPES_MAX: usize = 1024;
-
-/// Why a piece of work did not run to its end.
-pub(crate) enum Interruption {
-    /// The batch is to be closed here. What is left of the work is back in the queue.
-    Close,
-    Denied(Caller, Denial),
-    /// The batch is to be rolled back, and the engine to stop.
-    Stop(Box<Offence>),
-}
-
-/// The inputs of a request that are yet to be taken. They are known to be well-formed.
-pub(crate) struct Frame {
-    seq: u64,
-    confirmed: u64,
-    types: Vec<String>,
-    rest: Bytes,
-}
-
-impl Frame {
-    pub fn new(inputs: Inputs) -> Result<Frame, Denial> {
-        let has_type = |input: Input| (input.type_id as usize) < inputs.types.len();
-        if inputs.types.len() > FRAME_TYPES_MAX
-            || !Input::all(&inputs.inputs).all(|input| input.is_ok_and(has_type))
-        {
-            return Err(DenialKind::Invalid.because("the packed inputs are malformed"));
-        }
-        if inputs.first_seq == 0 {
-            return Err(DenialKind::Invalid.because("inputs are numbered from 1"));
-        }
-        Ok(Frame {
-            seq: inputs.first_seq,
-            confirmed: inputs.confirmed,
-            types: inputs.types,
-            rest: inputs.inputs,
-        })
-    }
-
-    /// Offers the inputs to `take`, until it returns false. With each come its number, its type's name, and
-    /// the packed inputs from it on.
-    #[inline]
-    fn take_while(
-        &mut self,
-        mut take: impl FnMut(u64, &str, Input, &[u8]) -> Result<bool, Interruption>,
-    ) -> Result<(), Interruption> {
-        let (mut rest, mut taken) = (&self.rest[..], 0);
-        let mut result = Ok(());
-        while let Ok(input) = Input::unpack(&mut rest) {
-            match take(self.seq, &self.types[input.type_id as usize], input, &self.rest[taken..]) {
-                Ok(true) => (self.seq, taken) = (self.seq + 1, self.rest.len() - rest.len()),
-                other => {
-                    result = other.map(drop);
-                    break;
-                }
-            }
-        }
-        self.rest.advance(taken);
-        result
-    }
-}
-
-/// One of a frame's types of input.
-#[derive(Clone, Copy)]
-pub(crate) struct InputKind<'a> {
-    type_id: u32,
-    hash: TypeHash,
-    pub route: Option<&'a dyn Route>,
-}
-
-/// Buffers that serve one input after the other.
-#[derive(Default)]
-struct Scratch {
-    answers: Vec<u8>,
-    reply: Vec<u8>,
+/// What a sender's input has come to.
+#[derive(PartialEq)]
+enum Taken {
+    Answered,
+    /// It is in a queue, and gets an answer of its own.
+    Queued,
 }
 
 impl<'a> Batch<'a> {
-    pub(crate) fn take_inputs(&mut self, caller: Caller, mut frame: Frame) -> Result<(), Interruption> {
-        let denied = |denial| Interruption::Denied(caller, denial);
-        let no_session = || DenialKind::Unavailable.because("no source is open on this stream");
-        let session = self.desk.sessions.get(&caller).ok_or_else(no_session).map_err(denied)?;
-        let mut source = self.source_of(session).map_err(denied)?;
-        let row_before = source.row.clone();
-        source.confirm(self.state, frame.confirmed);
-        if frame.rest.is_empty() {
-            // A frame that only confirms is answered too, so that its sender can wait for it.
-            self.answer(caller, frame.seq, frame.seq, self.txn, Vec::new());
+    /// Takes a frame, unless earlier ones of its sender are waiting for calls. Its own calls begin at once.
+    pub(crate) fn take_frame(&mut self, caller: Caller, mut frame: Frame) -> Result<(), Interruption> {
+        if self.calls_outside && self.stop.is_none() {
+            let (source, kinds) = (self.source_of_caller(caller)?, self.kinds(&frame.types));
+            for (seq, input) in (frame.unread.seq..).zip(Input::all(&frame.unread.rest).flatten()) {
+                if !source.is_settled(seq) {
+                    frame.called.push(seq, self.calls_for(&attempt_at(&kinds, &source.name, seq, input)));
+                }
+            }
         }
+        let backlog = self.desk.backlogs.entry(caller).or_default();
+        backlog.push_back(frame);
+        if backlog.len() == 1 { self.take_backlog(caller) } else { Ok(()) }
+    }
 
+    pub(crate) fn take_backlog(&mut self, caller: Caller) -> Result<(), Interruption> {
+        let Some(mut backlog) = self.desk.backlogs.remove(&caller) else { return Ok(()) };
+        while let Some(frame) = backlog.front_mut() {
+            match self.take_inputs(caller, frame) {
+                Ok(()) => drop(backlog.pop_front()),
+                Err(Interruption::Wait) => {
+                    self.desk.backlogs.insert(caller, backlog);
+                    break;
+                }
+                Err(Interruption::Close) => {
+                    self.desk.backlogs.insert(caller, backlog);
+                    self.desk.queue.push_front(Work::Backlog(caller));
+                    return Err(Interruption::Close);
+                }
+                Err(other) => return Err(other),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_inputs(&mut self, caller: Caller, frame: &mut Frame) -> Result<(), Interruption> {
+        let Frame { confirmed, types, unread, called } = frame;
+        let (mut source, kinds) = (self.source_of_caller(caller)?, self.kinds(types));
+        let row_before = source.row.clone();
+        source.confirm(self.state, *confirmed);
+        if unread.rest.is_empty() {
+            // A frame that only confirms is answered too, so that its sender can wait for it.
+            self.answer(caller, unread.seq..unread.seq, self.txn, Vec::new());
+        }
         let mut result = Ok(());
-        while result.is_ok() && !frame.rest.is_empty() {
-            result = match source.is_settled(frame.seq) {
+        while result.is_ok() && !unread.rest.is_empty() {
+            result = match source.is_settled(unread.seq) {
                 _ if self.is_full() => Err(Interruption::Close),
-                true => self.answer_again(caller, &source, &mut frame),
-                false => self.run_inputs(caller, &mut source, &mut frame),
+                true => self.answer_again(caller, &source, &kinds, unread),
+                false => self.run_inputs(caller, &mut source, &kinds, unread, called),
             };
         }
         if source.row != row_before {
             source.store(self.state);
         }
-        if let Err(Interruption::Close) = result {
-            self.desk.queue.push_front(Work::Frame(caller, frame));
-        }
         result
     }
 
-    fn answer(&mut self, caller: Caller, first_seq: u64, end_seq: u64, txn: u64, packed: Vec<u8>) -> Answers {
-        let answers =
-            Answers { first_seq, count: end_seq - first_seq, txn, answers: packed.into(), timeline_id: 0 };
-        self.replies.push((caller, Ok(Response::Answers(answers.clone()))));
-        answers
+    /// The types that a sender has named. Those that only timers may send count as unknown.
+    fn kinds<'b>(&self, types: &'b [String]) -> Vec<InputKind<'b>>
+    where
+        'a: 'b,
+    {
+        let public =
+            |kind: InputKind<'b>| InputKind { route: kind.route.filter(|route| route.is_public()), ..kind };
+        types.iter().map(|name| public(self.kind(name))).collect()
     }
 
-    /// Answers settled inputs as they were answered the first time, or as duplicates if that was confirmed.
-    fn answer_again(
-        &mut self,
-        caller: Caller,
-        source: &OpenSource,
-        frame: &mut Frame,
-    ) -> Result<(), Interruption> {
-        let first_seq = frame.seq;
-        let run = source.answers_to(self.state, first_seq).unwrap_or_default();
-        let mut kept = Answer::all(&run.answers).skip((first_seq - run.first_seq) as usize).flatten();
-        let end_seq =
-            if run.count > 0 { run.first_seq + run.count } else { source.row.confirmed.max(first_seq) + 1 };
-        let mut packed = Vec::new();
-        frame.take_while(|seq, type_name, input, _| {
-            if seq == end_seq {
-                return Ok(false);
-            }
-            let hash = content_hash(type_name, input.payload);
-            match kept.next() {
-                Some(first) if first.fingerprint == hash as u32 => first,
-                Some(_) => Answer::new(Outcome::Refused, hash, "this number was used for another input"),
-                None => Answer::new(Outcome::Duplicate, hash, ""),
-            }
-            .pack(&mut packed);
-            Ok(true)
-        })?;
-        self.answer_bytes += packed.len();
-        self.answer(caller, first_seq, frame.seq, run.txn, packed);
-        Ok(())
-    }
-
-    /// Runs inputs up to the next settled one.
+    /// Runs inputs up to the next one that is settled or has to be queued.
     fn run_inputs(
         &mut self,
         caller: Caller,
         source: &mut OpenSource,
-        frame: &mut Frame,
+        kinds: &[InputKind],
+        unread: &mut Unread,
+        called: &mut Called,
     ) -> Result<(), Interruption> {
-        self.admit(source, frame.seq).map_err(|denial| Interruption::Denied(caller, denial))?;
-        let kinds: Vec<_> = frame.types.iter().map(|name| self.kind(name)).collect();
-        let first_seq = frame.seq;
-        let (mut scratch, answer_bytes) = (Scratch::default(), self.answer_bytes);
-        self.state.record(Op::Source { name: &source.name, first_seq });
-        let result = frame.take_while(|seq, type_name, input, ahead| {
-            if (seq - first_seq).is_multiple_of(PREFETCH_INPUTS) {
-                self.prefetch(ahead, &kinds);
-            }
-            if source.is_settled(seq) {
+        let denied = |denial| Interruption::Denied(caller, denial);
+        self.admit(source, unread.seq).map_err(denied)?;
+        let (name, first_seq, answer_bytes) = (source.name.clone(), unread.seq, self.answer_bytes);
+        let (mut scratch, mut last) = (self.scratch(), Taken::Answered);
+        let result = unread.take_while(|seq, input, ahead| {
+            if source.is_settled(seq) || last == Taken::Queued {
                 return Ok(false);
             }
             // The inputs before a known offender commit on their own, so that it cannot roll them back again.
@@ -188,130 +119,196 @@ impl<'a> Batch<'a> {
             if self.is_full() || is_offender && self.inputs > 0 {
                 return Err(Interruption::Close);
             }
-            let InputKind { type_id, hash, route } = kinds[input.type_id as usize];
-            let (input, hash) = (Input { type_id, ..input }, hash.with(input.payload));
-            let number = if is_offender { self.release_offender(source, seq) + 1 } else { 1 };
-            let attempt = Attempt { caller, source: &source.name, seq, number, type_name, input, hash };
-            self.take_input(&attempt, route, &mut scratch)?;
-            source.settle(seq, hash);
+            if (seq - first_seq).is_multiple_of(PREFETCH_INPUTS) {
+                self.prefetch(ahead, kinds);
+            }
+            let mut attempt = attempt_at(kinds, &name, seq, input);
+            is_offender.then(|| self.check_offender(&name, seq)).transpose().map_err(denied)?;
+            let busy = self.busy_partition_of(&attempt);
+            if busy.is_some() && !self.may_hold_more() {
+                return Err(denied(no_room()));
+            }
+            let needs_calls = self.calls_outside && busy.is_none();
+            let calls = if needs_calls { called.take(seq, || self.calls_for(&attempt))? } else { Vec::new() };
+            if is_offender {
+                attempt.number +=
+                    self.release_offender(source, seq).map_or(0, |held| failure_of(&held).attempt);
+            }
+            if seq == first_seq {
+                self.state.record(Op::Source { name: &name, first_seq });
+            }
+            last = match self.take_input(&attempt, busy, calls, &mut scratch) {
+                Ok(taken) => taken,
+                Err(verdict) => self.on_failure(caller, source, &attempt, *verdict, &mut scratch.answers)?,
+            };
+            source.settle(seq, attempt.hash);
             (self.inputs, self.answer_bytes) = (self.inputs + 1, answer_bytes + scratch.answers.len());
             Ok(true)
         });
         self.answer_bytes = answer_bytes;
-        if frame.seq > first_seq {
-            let answers = self.answer(caller, first_seq, frame.seq, self.txn, scratch.answers);
-            source.keep_answers(self.state, &answers);
+        let answered = first_seq..unread.seq - u64::from(last == Taken::Queued);
+        if last == Taken::Queued {
+            self.desk.listeners.insert((name.clone(), caller));
+        }
+        if !answered.is_empty() {
+            let answers = self.keep_answers(&name, answered, scratch.answers);
+            self.replies.push((caller, Ok(crate::Response::Answers(answers))));
         }
         result
     }
 
     fn admit(&self, source: &OpenSource, seq: u64) -> Result<(), Denial> {
         let (name, row, unconfirmed_max) = (&source.name, &source.row, self.settings.limits.unconfirmed_max);
+        let (invalid, unavailable) = (DenialKind::Invalid, DenialKind::Unavailable);
         if self.stop.is_some() {
             Err(stopped())
+        } else if self.state.system(STOPS, &Stopped::source_of(name)).is_some() {
+            Err(unavailable.because(format!("source {name} is stopped, until an operator resumes it")))
         } else if seq != row.floor + 1 {
-            Err(DenialKind::Invalid
-                .because(format!("source {name} sent number {seq}, but {} is next", row.floor + 1)))
-        } else if row.floor - row.confirmed > unconfirmed_max {
-            Err(DenialKind::Invalid
-                .because(format!("source {name} has left over {unconfirmed_max} answers unconfirmed")))
-        } else {
+            Err(invalid.because(format!("source {name} sent number {seq}, but {} is next", row.floor + 1)))
+        } else if row.floor - row.confirmed <= unconfirmed_max {
             Ok(())
+        } else if source.answers_to(self.state, row.confirmed + 1).is_none() {
+            Err(unavailable.because(format!("{name}:{} waits in its partition", row.confirmed + 1)))
+        } else {
+            Err(invalid.because(format!("source {name} has left over {unconfirmed_max} answers unconfirmed")))
         }
     }
 
-    fn kind(&self, type_name: &str) -> InputKind<'a> {
-        let route = self.app.routes.iter().find(|route| route.input() == type_name && route.has_handler());
-        let type_id = route.map_or(UNKNOWN_TYPE, |route| self.desk.schema.message(route.input()));
-        InputKind { type_id, hash: TypeHash::of(type_name), route: route.map(Box::as_ref) }
+    /// Begins the async transforms that a sender's input needs.
+    fn calls_for(&mut self, attempt: &Attempt) -> Vec<Awaited> {
+        match attempt.kind.name {
+            Load::NAME => self.calls_for_load(&Load::decode(attempt.payload).unwrap_or_default()),
+            Redrive::NAME => {
+                let Redrive { source, seq } = Redrive::decode(attempt.payload).unwrap_or_default();
+                let held = self.set_aside(&source, seq);
+                Vec::from_iter(held.and_then(|held| self.call_for_held(&held)))
+            }
+            _ if !attempt.kind.calls_outside || self.refusal(attempt).is_some() => Vec::new(),
+            _ if self.knows_key(attempt.key) || self.busy_partition_of(attempt).is_some() => Vec::new(),
+            _ => Vec::from_iter(self.call_for(attempt)),
+        }
     }
 
-    /// Settles one input, and appends its answer.
+    #[inline]
+    fn refusal(&self, &Attempt { kind, key, payload, .. }: &Attempt) -> Option<String> {
+        let bytes_max = self.settings.limits.input_bytes_max;
+        Some(match kind.route {
+            None => format!("{} is no input of this application", clip(kind.name)),
+            Some(_) if payload.len() > bytes_max => {
+                format!("the message has {} bytes, and the limit is {bytes_max}", payload.len())
+            }
+            Some(_) if key.len() > NAME_BYTES_MAX => {
+                format!("an idempotency key has at most {NAME_BYTES_MAX} bytes")
+            }
+            Some(_) if !self.has_room_for(key) => NO_ROOM_FOR_KEY.into(),
+            Some(_) => return None,
+        })
+    }
+
+    /// Settles or queues one input, unless it fails. `busy` is its partition, if others wait there.
     #[inline]
     fn take_input(
         &mut self,
         attempt: &Attempt,
-        route: Option<&dyn Route>,
+        busy: Option<u64>,
+        mut calls: Vec<Awaited>,
         scratch: &mut Scratch,
-    ) -> Result<(), Interruption> {
-        let (Attempt { input, hash, .. }, bytes_max) = (attempt, self.settings.limits.input_bytes_max);
-        let refusal = match route {
-            None => format!("{} is no input of this application", clip(attempt.type_name)),
-            Some(_) if input.payload.len() > bytes_max => {
-                format!("the message has {} bytes, and the limit is {bytes_max}", input.payload.len())
-            }
-            Some(_) if input.key.len() > NAME_BYTES_MAX => {
-                format!("an idempotency key has at most {NAME_BYTES_MAX} bytes")
-            }
-            Some(_) if !self.has_room_for(input.key) => NO_ROOM_FOR_KEY.into(),
-            Some(route) => {
-                self.state.record(Op::Input(*input));
-                if !self.answer_by_key(input.key, *hash, &mut scratch.answers) {
-                    let answer_start = scratch.answers.len();
-                    self.run_application(attempt, route, scratch)?;
-                    self.remember_key(input.key, *hash, &scratch.answers[answer_start..]);
+    ) -> Result<Taken, Box<Verdict>> {
+        if let Some(refusal) = self.refusal(attempt) {
+            self.take_unknown(attempt, &refusal, calls, scratch);
+        } else if !self.answer_by_key(attempt, &mut scratch.answers) {
+            let answer_start = scratch.answers.len();
+            if let Some(partition) = busy {
+                let is_stopped = self.state.system(STOPS, &Stopped::Partition(partition)).is_some();
+                self.enqueue(partition, attempt, Queued { owed: !is_stopped, ..Queued::default() });
+                if !is_stopped {
+                    self.note(&format!("{}:{} waits in partition {partition}", attempt.source, attempt.seq));
+                    return Ok(Taken::Queued);
                 }
-                return Ok(());
+                self.park(attempt, partition, &mut scratch.answers);
+            } else if let Err(error) = self.run(attempt, calls.pop(), scratch) {
+                return Err(Box::new(self.judge(attempt, error, scratch)));
             }
-        };
-        self.state.record(Op::Input(Input { type_id: input.type_id, key: "", payload: &[] }));
-        self.settle(Answer::new(Outcome::Refused, *hash, &refusal), &mut scratch.answers);
-        Ok(())
+            self.remember_key(attempt.key, attempt.hash, &scratch.answers[answer_start..]);
+        }
+        Ok(Taken::Answered)
     }
 
-    #[inline]
-    fn run_application(
+    /// Refuses an input, unless it is one of twinlog's own. The log has what those ran, and not themselves.
+    #[cold]
+    fn take_unknown(
         &mut self,
         attempt: &Attempt,
-        route: &dyn Route,
+        refusal: &str,
+        mut calls: Vec<Awaited>,
         scratch: &mut Scratch,
-    ) -> Result<(), Interruption> {
-        let Scratch { answers, reply } = scratch;
-        let (schema, bytes_max) = (&self.desk.schema, self.settings.limits.effect_bytes_max);
-        let savepoint = self.state.savepoint();
-        let Attempt { source, seq, number, hash, .. } = *attempt;
-        let mut tx =
-            Tx { state: self.state, schema, node: &self.settings.node, source, seq, attempt: number };
-        reply.clear();
-        // Looking up a reply's type can panic, as using an undeclared table does.
-        let verdict = panics::catch(|| {
-            let (outcome, reason, reply_type) = match route.run(&mut tx, attempt.input.payload, reply) {
-                Ok(Ok(reply_type)) => (Outcome::Committed, "".into(), reply_type),
-                Ok(Err(undecodable)) => (Outcome::Refused, undecodable.to_string().into(), None),
-                Err(Error(Kind::Rejection { reason, reply: given })) => {
-                    tx.state.roll_back(savepoint);
-                    given.iter().for_each(|given| reply.extend_from_slice(&given.1));
-                    (Outcome::Rejected, reason, given.map(|given| given.0))
-                }
-                Err(failure) => return Err(failure),
-            };
-            let bytes = tx.state.ops.len() - savepoint.ops + reply.len();
-            if bytes > bytes_max {
-                return Err(fail(
-                    "oversize",
-                    format_args!("its effects take {bytes} bytes, and the limit is {bytes_max}"),
-                ));
+    ) {
+        match attempt.kind.name {
+            Load::NAME if let Ok(load) = Load::decode(attempt.payload) => {
+                self.load(&load, attempt, calls, &mut scratch.answers);
             }
-            Ok((outcome, reason, reply_type.map(|name| schema.message(name))))
-        });
-        match verdict {
-            Ok((outcome, reason, reply_type)) => {
-                let reply = reply_type.map(|type_id| Typed { type_id, payload: reply });
-                self.settle(Answer { reply, ..Answer::new(outcome, hash, clip(&reason)) }, answers);
-                Ok(())
+            Redrive::NAME if let Ok(redrive) = Redrive::decode(attempt.payload) => {
+                self.redrive(&redrive, attempt.hash, calls.pop(), scratch);
             }
-            Err(error) => {
-                if !planted(Bug::FailureKeepsWrites) {
-                    self.state.roll_back(savepoint);
-                }
-                self.on_failure(attempt, error, answers)
+            _ => {
+                self.state.record(Attempt { key: "", payload: &[], ..*attempt }.as_op());
+                return self
+                    .settle(Answer::new(Outcome::Refused, attempt.hash, refusal), &mut scratch.answers);
             }
         }
+        self.state.record(Op::Source { name: attempt.source, first_seq: attempt.seq + 1 });
     }
 
-    #[inline]
-    pub(crate) fn settle(&mut self, answer: Answer, answers: &mut Vec<u8>) {
-        self.state.settle(answer.outcome, answer.reason);
-        answer.pack(answers);
+    /// Carries out the verdict on an input that its sender still has.
+    #[cold]
+    fn on_failure(
+        &mut self,
+        caller: Caller,
+        source: &mut OpenSource,
+        attempt: &Attempt,
+        verdict: Verdict,
+        answers: &mut Vec<u8>,
+    ) -> Result<Taken, Interruption> {
+        use Action::{
+            DeadLetter, LogAndContinue, QuarantineAndStop, RollbackAndStop, StopPartition, StopSource,
+        };
+        let denial = match (verdict.action, verdict.retry_at) {
+            (RollbackAndStop | QuarantineAndStop, None) => {
+                let (session, key) = (self.desk.sessions[&caller].clone(), attempt.key.into());
+                return Err(Interruption::Stop(Box::new(Offence { caller, session, verdict, key })));
+            }
+            // These actions need the input unsettled, so it is its sender that tries again.
+            (RollbackAndStop | QuarantineAndStop | StopSource, _) => {
+                DenialKind::Unavailable.because(format!("{} has failed", verdict.failure.input()))
+            }
+            (DeadLetter | StopPartition, _) | (_, Some(_)) if !self.may_hold_more() => no_room(),
+            (LogAndContinue | DeadLetter, None) => {
+                let answer_start = answers.len();
+                self.record(&verdict);
+                self.conclude(attempt, &verdict, answers);
+                self.remember_key(attempt.key, attempt.hash, &answers[answer_start..]);
+                return Ok(Taken::Answered);
+            }
+            _ => {
+                self.desk.listeners.insert((source.name.clone(), caller));
+                let owed = Queued { owed: true, ..Queued::default() };
+                let (place, queued) = self.enqueue(self.partition_or_sources(attempt), attempt, owed);
+                self.fail_queued(place, queued, attempt, verdict);
+                return Ok(Taken::Queued);
+            }
+        };
+        self.record(&verdict);
+        self.hand_back(source, &verdict, attempt.key);
+        Err(Interruption::Denied(caller, denial))
+    }
+}
+
+#[inline]
+fn attempt_at<'a>(kinds: &'a [InputKind], source: &'a str, seq: u64, input: Input<'a>) -> Attempt<'a> {
+    Attempt {
+        key: input.key,
+        is_new: true,
+        ..Attempt::first(&kinds[input.type_id as usize], source, seq, input.payload)
     }
 }

@@ -6,44 +6,68 @@
 //! While it leads it runs ahead of the commit. So every event names the transaction that it depends on,
 //! and the engine's owner lets nothing out before that transaction has committed.
 
+mod answers;
 mod app;
+mod attempt;
 mod batch;
+mod calls;
+mod clock;
 mod consumers;
 mod engine;
 mod error;
 mod failure;
+mod frame;
+mod handles;
+mod held;
 mod idempotency;
 mod inputs;
+mod load;
 mod messages;
+mod offenders;
+mod operations;
 mod panics;
 mod prefetch;
+mod queues;
+mod reads;
 mod rerun;
+mod route;
 mod row;
+mod rules;
 mod schema;
 mod shard;
 mod sources;
 mod state;
 mod store;
+mod strategy;
+mod strikes;
+mod timers;
 mod tx;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-pub use app::App;
+pub use app::{App, Lifecycle};
+pub use calls::{CallLimits, OutsideCall};
 pub use engine::Engine;
-pub use error::{Error, Result, fail, reject};
-pub use failure::Action;
+pub use error::{Error, Result, fail, reject, require};
+pub use handles::{Channel, SortedTable, Table, Timer};
 pub use messages::{Caller, Command, Event, EventKind, Request, Response, Subscribed};
 pub use panics::capture_handler_panics;
 pub use rerun::Rerun;
-pub use tx::{Channel, Table, Tx};
+pub use rules::{Action, Payload, Policy, Rate, Rule};
+pub use strategy::{Failed, Remedy};
+pub use strikes::{Mark, Marks, identity};
+pub use tx::Tx;
+
+/// [`Marks`], wherever their owner keeps them.
+pub type SharedMarks = Arc<dyn AsRef<Marks> + Send + Sync>;
 
 /// How an [`Engine`] behaves.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Settings {
     /// The name of the node that the engine runs on.
     pub node: String,
     /// What to do when an input fails.
-    pub on_failure: Action,
+    pub policy: Policy,
     /// The sizes and times to keep to.
     pub limits: Limits,
 }
@@ -67,6 +91,8 @@ pub struct Limits {
     pub memory_window: Duration,
     /// Inputs with a new idempotency key are refused while the keys remembered take this much.
     pub keys_bytes_max: u64,
+    /// Senders are pushed back, instead of having more inputs held, while held inputs take this much.
+    pub held_bytes_max: u64,
     /// The parts that each table is kept in. Growing one part is the longest pause.
     pub shards: usize,
     /// The size of one piece of a scan.
@@ -86,6 +112,7 @@ impl Default for Limits {
             unconfirmed_max: 1 << 20,
             memory_window: Duration::from_secs(24 * 60 * 60),
             keys_bytes_max: 1 << 30,
+            held_bytes_max: 1 << 30,
             shards: 256,
             piece_bytes: 256 << 10,
             scans_max: 8,

@@ -2,7 +2,7 @@
 
 use twinlog_proto::{
     AcknowledgeRequest, Answers, Denial, DropConsumerRequest, Entry, Failure, Inputs, MemberId, Open, Opened,
-    Piece, StateRequest, SubscribeRequest, Totals,
+    Operation, Piece, StateRequest, SubscribeRequest, Totals,
 };
 
 /// Who is waiting for a response.
@@ -34,7 +34,14 @@ pub enum Command {
     /// The caller has gone.
     Hangup(Caller),
     /// Run handlers again after a stop.
-    Resume,
+    Resume {
+        /// Whether an offender that has taken the process down may run again.
+        pardon: bool,
+    },
+    /// The time is the steady clock's reading plus so many microseconds.
+    SetClock(i64),
+    /// An async transform for the type with this name has ended.
+    Called(&'static str),
     /// Expire what is old, and give up the log as far as this transaction, if consumers allow.
     Housekeep(u64),
 }
@@ -52,8 +59,8 @@ pub enum Request {
     Acknowledge(AcknowledgeRequest),
     /// Remove a consumer's cursors.
     DropConsumer(DropConsumerRequest),
-    /// Quarantine every known offender.
-    QuarantineOffenders,
+    /// Resume a partition or a source, or set aside or discard held inputs.
+    Operate(Operation),
     /// Read a row, or the first piece of a table.
     ReadState(StateRequest),
     /// Read the first piece of the whole state.
@@ -116,8 +123,8 @@ pub enum EventKind {
     Loaded,
     /// A response. After a denial the caller is forgotten.
     Reply(Caller, std::result::Result<Response, Denial>),
-    /// An input failed, and was passed over.
-    Skipped(Failure),
+    /// An attempt failed. The payload is left out.
+    Failed(Failure),
     /// The engine runs no more handlers, in this epoch or any other, until it is resumed.
     Stopped(Failure),
     /// The transaction or piece could not be decoded, so the state cannot be trusted.

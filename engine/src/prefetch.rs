@@ -4,7 +4,7 @@
 
 use twinlog_proto::packed::{Input, Packed};
 
-use crate::{batch::Batch, inputs::InputKind, panics};
+use crate::{attempt::InputKind, batch::Batch, panics};
 
 /// Inputs are looked at so many at a time.
 pub(crate) const PREFETCH_INPUTS: u64 = 32;

@@ -1,5 +1,7 @@
 //! A key and its value.
 
+use std::{borrow::Borrow, cmp::Ordering};
+
 const INLINE_BYTES: usize = 21;
 
 /// Most rows are small enough to live in the hash table itself, so reading one misses the cache once and
@@ -73,3 +75,45 @@ impl Row {
         self.parts().1
     }
 }
+
+/// A key in a sorted table's order.
+pub(crate) struct SortKey(Row);
+
+impl SortKey {
+    pub fn new(key: &[u8]) -> SortKey {
+        SortKey(Row::new(key, &[]))
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.0.key()
+    }
+}
+
+impl Borrow<[u8]> for SortKey {
+    #[inline]
+    fn borrow(&self) -> &[u8] {
+        self.bytes()
+    }
+}
+
+impl Ord for SortKey {
+    #[inline]
+    fn cmp(&self, other: &SortKey) -> Ordering {
+        self.bytes().cmp(other.bytes())
+    }
+}
+
+impl PartialOrd for SortKey {
+    fn partial_cmp(&self, other: &SortKey) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for SortKey {
+    fn eq(&self, other: &SortKey) -> bool {
+        self.bytes() == other.bytes()
+    }
+}
+
+impl Eq for SortKey {}

@@ -6,7 +6,7 @@ use prost::Message;
 use prost_types::{DescriptorProto, FileDescriptorSet};
 use twinlog_proto::Catalog;
 
-use crate::{App, Limits};
+use crate::{App, Settings};
 
 /// A catalog that covers an application, with quick ways from names to ids.
 pub(crate) struct Schema {
@@ -19,7 +19,7 @@ pub(crate) struct Schema {
 
 impl Schema {
     /// Adds to `catalog` what `app` declares. Ids stay, so that old transactions can still be decoded.
-    pub fn new(app: &App, limits: &Limits, mut catalog: Catalog) -> Schema {
+    pub fn new(app: &App, settings: &Settings, mut catalog: Catalog) -> Schema {
         let mut files = FileDescriptorSet::decode(catalog.descriptors.clone()).unwrap_or_default();
         for descriptors in &app.descriptors {
             for file in FileDescriptorSet::decode(*descriptors).expect("descriptors are generated").file {
@@ -30,9 +30,12 @@ impl Schema {
         }
         catalog.descriptors = files.encode_to_vec().into();
         catalog.application.clone_from(&app.name);
-        catalog.input_bytes_max = limits.input_bytes_max as u64;
-        let handled = app.routes.iter().filter(|route| route.has_handler());
-        catalog.inputs = handled.map(|route| route.input().into()).collect();
+        catalog.input_bytes_max = settings.limits.input_bytes_max as u64;
+        if catalog.partitions == 0 {
+            catalog.partitions = settings.policy.partitions;
+        }
+        let public = app.routes.iter().filter(|route| route.is_public());
+        catalog.inputs = public.map(|route| route.input().into()).collect();
 
         let tables = app.tables.iter().map(|(name, info)| {
             let id = place_of(&mut catalog.tables, |known| known.name == *name);
@@ -42,12 +45,16 @@ impl Schema {
         let tables = tables.collect();
         let channels =
             app.channels.iter().map(|name| (*name, add_name(&mut catalog.channels, name))).collect();
+        for name in settings.policy.rules.iter().filter_map(|rule| rule.report.as_deref()) {
+            add_name(&mut catalog.channels, name);
+        }
         Schema { catalog, tables, channels, messages: RefCell::default() }
     }
 
     #[inline]
     pub fn table(&self, name: &'static str) -> u32 {
-        find(&self.tables, name).unwrap_or_else(|| panic!("table {name} is not declared with App::table"))
+        find(&self.tables, name)
+            .unwrap_or_else(|| panic!("table {name} is not declared with App::table or App::timer"))
     }
 
     #[inline]

@@ -1,13 +1,13 @@
-//! Sources: who may send under a name, which numbers are settled, and the answers not yet confirmed.
+//! Sources: who may send under a name, and which numbers are settled.
 
 use twinlog_proto::{
-    Answers, Bug, Denial, DenialKind, Open, Opened, Settled, Source, planted, running_hash,
-    system::{ANONYMOUS, ANSWERS, SOURCES},
+    Bug, Denial, DenialKind, Open, Opened, Settled, Source, planted, running_hash,
+    system::{ANONYMOUS, HTTP_SOURCES, SOURCES},
 };
 
 use crate::{
     Caller,
-    batch::{Batch, check_name},
+    batch::{Batch, Interruption, check_name},
     state::State,
 };
 
@@ -21,9 +21,6 @@ pub(crate) struct Session {
 }
 
 /// A source's row, taken out to be worked on.
-///
-/// The unconfirmed answers are rows of their own, each for a run of numbers. They follow each other
-/// without gaps from `confirmed + 1` to the floor, and each number settled ahead has one to itself.
 pub(crate) struct OpenSource {
     pub name: String,
     pub row: Source,
@@ -61,7 +58,7 @@ impl OpenSource {
         }
     }
 
-    fn note_milestone(&mut self) {
+    pub fn note_milestone(&mut self) {
         let (here, milestones) =
             (Settled { seq: self.row.floor, hash: self.row.hash }, &mut self.row.milestones);
         if here.seq > 0 && milestones.last() != Some(&here) {
@@ -69,52 +66,26 @@ impl OpenSource {
             milestones.push(here);
         }
     }
+}
 
-    pub fn keep_answers(&self, state: &mut State, answers: &Answers) {
-        state.set_system(ANSWERS, &(self.name.clone(), answers.first_seq), Some(answers));
-    }
-
-    fn run_from(&self, state: &State, first_seq: u64) -> Option<Answers> {
-        state.system(ANSWERS, &(self.name.clone(), first_seq))
-    }
-
-    /// The run of answers that covers a settled number, unless it has been confirmed.
-    pub fn answers_to(&self, state: &State, seq: u64) -> Option<Answers> {
-        if seq <= self.row.confirmed {
-            return None;
-        }
-        self.run_from(state, seq).or_else(|| {
-            let next = |run: &Answers| self.run_from(state, run.first_seq + run.count);
-            std::iter::successors(self.run_from(state, self.row.confirmed + 1), next)
-                .find(|run| seq < run.first_seq + run.count)
-        })
-    }
-
-    /// Forgets the runs of answers that end at or below `seq`.
-    pub fn confirm(&mut self, state: &mut State, seq: u64) {
-        let seq = seq.min(self.row.floor);
-        while self.row.confirmed < seq
-            && let Some(run) = self.run_from(state, self.row.confirmed + 1)
-            && self.row.confirmed + run.count <= seq
-        {
-            state.set_system(ANSWERS, &(self.name.clone(), run.first_seq), None);
-            self.row.confirmed += run.count;
-        }
+/// Checks a name that a sender has chosen.
+pub(crate) fn check_own_name(name: &str) -> Result<(), Denial> {
+    match name.starts_with([ANONYMOUS, '$']) {
+        true => Err(DenialKind::Invalid
+            .because(format!("only twinlog's own sources' names start with {ANONYMOUS} or $"))),
+        false => check_name("source", name),
     }
 }
 
 impl Batch<'_> {
     pub(crate) fn open(&mut self, caller: Caller, open: Open) -> Result<Opened, Denial> {
         let is_new = open.seen.is_none();
-        let name = match open.source {
-            name if name.is_empty() && is_new => format!("{ANONYMOUS}{}.{}", self.txn, self.replies.len()),
-            name if name.starts_with(ANONYMOUS) && is_new => {
-                return Err(DenialKind::Invalid
-                    .because(format!("only anonymous sources' names start with {ANONYMOUS}")));
-            }
-            name => name,
+        let name = match open.source.as_str() {
+            name if !is_new => check_name("source", name).map(|()| open.source)?,
+            "" => format!("{ANONYMOUS}{}.{}", self.txn, self.replies.len()),
+            HTTP_SOURCES => format!("{HTTP_SOURCES}.{}.{}", self.txn, self.replies.len()),
+            name => check_own_name(name).map(|()| open.source)?,
         };
-        check_name("source", &name)?;
         self.note(&format!("source {name} opened"));
         let session = Session { source: name, owner: open.owner };
         let mut source = match is_new {
@@ -133,8 +104,15 @@ impl Batch<'_> {
         Ok(opened)
     }
 
+    pub(crate) fn source_of_caller(&self, caller: Caller) -> Result<OpenSource, Interruption> {
+        let no_session = || Err(DenialKind::Unavailable.because("no source is open on this stream"));
+        let source =
+            self.desk.sessions.get(&caller).map_or_else(no_session, |session| self.source_of(session));
+        source.map_err(|denial| Interruption::Denied(caller, denial))
+    }
+
     /// The session's source, if it still has the right to it.
-    pub(crate) fn source_of(&self, session: &Session) -> Result<OpenSource, Denial> {
+    fn source_of(&self, session: &Session) -> Result<OpenSource, Denial> {
         let name = &session.source;
         match OpenSource::load(self.state, name) {
             Some(source) if source.row.owner == session.owner => Ok(source),
@@ -160,10 +138,7 @@ impl Batch<'_> {
             {
                 self.note(&format!("source {name} expired"));
                 let mut source = OpenSource { name, row };
-                source.confirm(self.state, u64::MAX);
-                for settled in &source.row.ahead {
-                    self.state.set_system(ANSWERS, &(source.name.clone(), settled.seq), None);
-                }
+                source.forget_answers(self.state);
                 self.state.set_system(SOURCES, &source.name, None);
             }
         }

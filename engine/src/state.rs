@@ -1,13 +1,16 @@
 //! The replicated state, and the record of what the open transaction has done to it.
 
-use std::cell::RefCell;
+use std::{
+    cell::RefCell,
+    ops::{Bound, RangeBounds},
+};
 
 use prost::DecodeError;
 use twinlog_proto::{
-    Message, Op, Outcome, Totals, Transaction,
+    Catalog, Message, Op, Outcome, Totals, Transaction,
     key::Key,
     packed::{Malformed, Packed},
-    system::SystemTable,
+    system::{CATALOG, SystemTable},
 };
 
 use crate::store::{Store, UndoMark};
@@ -35,9 +38,25 @@ pub(crate) struct Savepoint {
     sent: usize,
 }
 
+/// Like a [`Savepoint`], for undoing whole inputs, whose outcomes have been counted.
+pub(crate) struct Checkpoint(Savepoint, Totals);
+
 impl State {
     pub fn new(store: Store) -> State {
-        State { store, totals: Totals::default(), ops: Vec::new(), sent: Vec::new(), key: RefCell::default() }
+        let mut state = State {
+            store,
+            totals: Totals::default(),
+            ops: Vec::new(),
+            sent: Vec::new(),
+            key: RefCell::default(),
+        };
+        state.sort_tables(&Catalog::initial());
+        state
+    }
+
+    pub fn sort_tables(&mut self, catalog: &Catalog) {
+        let sorted = (0..TABLES_MAX).zip(&catalog.tables).filter(|(_, table)| table.sorted);
+        sorted.for_each(|(id, _)| self.store.sort(id));
     }
 
     /// Applies a committed transaction, or a piece of a snapshot. It runs no application code.
@@ -53,6 +72,12 @@ impl State {
                     Op::Put { .. } | Op::Delete { .. } => return Err(Malformed),
                     _ => continue,
                 };
+                // A backup keeps the order too, or it would have to sort its tables when it takes over.
+                if table == CATALOG.id {
+                    self.sort_tables(
+                        &prost::Message::decode(value.unwrap_or_default()).map_err(|_| Malformed)?,
+                    );
+                }
                 writes.push((self.store.locate(table, key), table, key, value));
             }
             if writes.is_empty() {
@@ -70,6 +95,16 @@ impl State {
     #[inline]
     pub fn get<K: Key, V: Message>(&self, table: u32, key: &K) -> Result<Option<V>, DecodeError> {
         self.store.get(table, encode_key(&mut self.key.borrow_mut(), key)).map(V::decode).transpose()
+    }
+
+    /// The rows of a sorted table between two encoded keys.
+    pub fn range<K: Key, V: Message>(
+        &self,
+        table: u32,
+        (start, end): (Bound<Vec<u8>>, Bound<Vec<u8>>),
+    ) -> impl DoubleEndedIterator<Item = Result<(K, V), Malformed>> + use<'_, K, V> {
+        let bounds = (start.as_ref().map(Vec::as_slice), end.as_ref().map(Vec::as_slice));
+        self.store.range(table, bounds).map(decode_row)
     }
 
     #[inline]
@@ -117,6 +152,15 @@ impl State {
         }
     }
 
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint(self.savepoint(), self.totals.clone())
+    }
+
+    pub fn restore(&mut self, Checkpoint(savepoint, totals): Checkpoint) {
+        self.roll_back(savepoint);
+        self.totals = totals;
+    }
+
     /// Closes the open transaction, and returns it encoded.
     pub fn seal(&mut self) -> Vec<u8> {
         use prost::{Message, encoding};
@@ -137,11 +181,26 @@ impl State {
 
     /// All rows of a system table, in the order of their keys.
     pub fn system_rows<K: Key + Ord, V: Message>(&self, table: SystemTable<K, V>) -> Vec<(K, V)> {
-        let decode = |(mut key, value)| K::decode(&mut key).ok().zip(V::decode(value).ok());
-        let rows = self.store.rows(table.id).map(decode).collect::<Option<Vec<_>>>();
-        let mut rows = rows.expect("the engine wrote these rows");
+        let rows =
+            self.store.rows(table.id).map(|row| decode_row::<K, V>(row).expect("the engine wrote this row"));
+        let mut rows: Vec<_> = rows.collect();
         rows.sort_by(|a, b| a.0.cmp(&b.0));
         rows
+    }
+
+    /// Some rows of a sorted system table.
+    pub fn system_range<K: Key, V: Message, R: RangeBounds<K>>(
+        &self,
+        table: SystemTable<K, V>,
+        keys: R,
+    ) -> impl DoubleEndedIterator<Item = (K, V)> + use<'_, K, V, R> {
+        self.range(table.id, encode_bounds(keys)).map(|row| row.expect("the engine wrote this row"))
+    }
+
+    /// Removes a row of a system table and returns it. If there is none, it logs nothing.
+    pub fn take_system<K: Key, V: Message>(&mut self, table: SystemTable<K, V>, key: &K) -> Option<V> {
+        let id = table.id;
+        self.system(table, key).inspect(|_| self.delete(id, key))
     }
 
     /// Writes or removes a row of a system table.
@@ -158,6 +217,14 @@ pub(crate) fn encode_key<'a>(buffer: &'a mut Vec<u8>, key: &impl Key) -> &'a [u8
     buffer.clear();
     key.encode(buffer);
     buffer
+}
+
+pub(crate) fn encode_bounds<K: Key>(keys: impl RangeBounds<K>) -> (Bound<Vec<u8>>, Bound<Vec<u8>>) {
+    (keys.start_bound().map(K::to_bytes), keys.end_bound().map(K::to_bytes))
+}
+
+fn decode_row<K: Key, V: Message>((mut key, value): (&[u8], &[u8])) -> Result<(K, V), Malformed> {
+    Ok((K::decode(&mut key)?, V::decode(value).map_err(|_| Malformed)?))
 }
 
 #[inline]

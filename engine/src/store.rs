@@ -1,11 +1,18 @@
 //! The rows of all tables, with an undo log and with scans that see one moment.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    ops::{Bound, Range},
+};
 
 use twinlog_proto::{Op, packed::Packed};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Caller, row::Row, shard::Shard};
+use crate::{
+    Caller,
+    row::{Row, SortKey},
+    shard::Shard,
+};
 
 /// So many rows no longer fit in a processor's own cache.
 const LARGE_ROWS: usize = 1 << 16;
@@ -27,6 +34,8 @@ pub(crate) struct Store {
     /// The first table's shards, then the second's, and so on.
     shards: Vec<Shard>,
     rows: usize,
+    /// The keys of each sorted table.
+    orders: Vec<Option<BTreeSet<SortKey>>>,
     undo: VecDeque<Before>,
     /// How many changes have left the front of `undo`.
     forgotten: usize,
@@ -60,6 +69,7 @@ impl Store {
             shards_per_table,
             shards: Vec::new(),
             rows: 0,
+            orders: Vec::new(),
             undo: VecDeque::new(),
             forgotten: 0,
             era: 0,
@@ -105,6 +115,42 @@ impl Store {
         shards.flat_map(Shard::iter).map(|slot| slot.row.parts())
     }
 
+    /// Keeps a table's keys in order from now on.
+    pub fn sort(&mut self, table: u32) {
+        self.orders.resize_with(self.orders.len().max(table as usize + 1), || None);
+        if self.orders[table as usize].is_none() {
+            self.orders[table as usize] = Some(self.rows(table).map(|(key, _)| SortKey::new(key)).collect());
+        }
+    }
+
+    /// The keys of a sorted table.
+    #[inline]
+    pub fn keys(&self, table: u32) -> &BTreeSet<SortKey> {
+        self.orders[table as usize].as_ref().expect("the table is sorted")
+    }
+
+    /// The rows of a sorted table between two keys. There are none if the end lies before the start.
+    pub fn range<'a>(
+        &'a self,
+        table: u32,
+        (start, end): (Bound<&[u8]>, Bound<&[u8]>),
+    ) -> impl DoubleEndedIterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
+        let is_empty = match (start, end) {
+            (Bound::Included(start), Bound::Included(end)) => start > end,
+            (
+                Bound::Included(start) | Bound::Excluded(start),
+                Bound::Included(end) | Bound::Excluded(end),
+            ) => start >= end,
+            _ => false,
+        };
+        let keys = (!is_empty).then(|| self.keys(table).range::<[u8], _>((start, end))).into_iter().flatten();
+        keys.map(move |key| (key.bytes(), self.get(table, key.bytes()).expect("every key has its row")))
+    }
+
+    fn order_of(&mut self, table: u32) -> Option<&mut BTreeSet<SortKey>> {
+        self.orders.get_mut(table as usize)?.as_mut()
+    }
+
     /// Writes or removes a row for good, and returns the one that was there.
     #[inline(always)]
     pub fn set(&mut self, spot: Spot, table: u32, key: &[u8], value: Option<&[u8]>) -> Option<Row> {
@@ -112,8 +158,7 @@ impl Store {
             value.into_iter().for_each(|value| self.insert(spot, table, Row::new(key, value)));
             return None;
         };
-        let shard = &mut self.shards[spot.shard];
-        let slot = shard.at_mut(place);
+        let slot = self.shards[spot.shard].at_mut(place);
         if slot.era != self.era {
             let has_yet_to_see = |scan: &&mut Scan| slot.era < scan.era && scan.spots.contains(&spot);
             for scan in self.scans.iter_mut().filter(has_yet_to_see) {
@@ -123,17 +168,22 @@ impl Store {
         }
         Some(match value {
             Some(value) => slot.row.replace(value),
-            None => {
-                self.rows -= 1;
-                shard.remove(place).row
-            }
+            None => self.remove(spot, table, place),
         })
+    }
+
+    fn remove(&mut self, spot: Spot, table: u32, place: usize) -> Row {
+        let row = self.shards[spot.shard].remove(place).row;
+        self.order_of(table).map(|order| order.remove(row.key()));
+        self.rows -= 1;
+        row
     }
 
     fn insert(&mut self, spot: Spot, table: u32, row: Row) {
         if spot.shard >= self.shards.len() {
             self.shards.resize_with(self.shards_of(table).end, Shard::default);
         }
+        self.order_of(table).map(|order| order.insert(SortKey::new(row.key())));
         self.rows += 1;
         self.shards[spot.shard].insert(spot.hash, self.era, row);
     }

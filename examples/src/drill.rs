@@ -2,9 +2,9 @@
 //!
 //! A transfer whose memo starts with `drill:` fails after it has written its debit and sent its posting.
 
-use std::io;
+use std::{hint::black_box, io};
 
-use twinlog::{App, Result, Tx, fail};
+use twinlog::{Action, App, Failed, Remedy, Result, Tx, fail};
 
 use crate::ledger::{self, Account, Transfer};
 
@@ -12,7 +12,13 @@ const SEEN: &str = " (seen)";
 
 /// The application.
 pub fn app() -> App {
-    ledger::app().named("drill").filter(screen).transform(mark).on(transfer)
+    ledger::app().named("drill").filter(screen).transform(mark).on(transfer).on_failure(strategy)
+}
+
+/// Dead-letters `drill:strategy`, and replies with the transfer as it was just before the error.
+fn strategy(failed: &Failed) -> Option<Remedy> {
+    let current = failed.current::<Transfer>().filter(|_| failed.is("strategy"))?;
+    Some(Remedy::new(Action::DeadLetter).with_reply(&current))
 }
 
 fn screen(_: &Tx, input: &Transfer) -> Result<()> {
@@ -47,10 +53,17 @@ fn misbehave(tx: &Tx, fault: &str, memo: &str) -> Result<()> {
         ("flaky", times) if times.parse().is_ok_and(|times: u64| tx.attempt() <= times) => {
             Err(fail("drill", memo))
         }
+        ("strategy", "") => Err(fail("strategy", memo)),
+        ("overflow", "") => Err(fail("drill", descend(0))),
         ("abort", "") => std::process::abort(),
         ("hang", "") => loop {
             std::thread::park();
         },
         _ => Ok(()),
     }
+}
+
+/// Overflows the stack.
+fn descend(depth: u64) -> u64 {
+    if black_box(depth) == u64::MAX { 0 } else { black_box(descend(depth + 1)) }
 }

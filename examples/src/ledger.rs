@@ -16,6 +16,8 @@ pub fn app() -> App {
         .channel(POSTINGS)
         .on(deposit)
         .on(transfer)
+        .partition(|input: &Deposit| input.account)
+        .partition(|input: &Transfer| input.from)
         .prefetch(ACCOUNTS, |input: &Deposit| [input.account])
         .prefetch(ACCOUNTS, |input: &Transfer| [input.from, input.to])
 }

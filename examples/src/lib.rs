@@ -1,5 +1,7 @@
 //! Example twinlog applications.
 
+pub mod book;
+pub mod cards;
 pub mod drill;
 pub mod ledger;
 pub mod simulation;

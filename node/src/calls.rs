@@ -6,7 +6,7 @@ use twinlog_engine::{Caller, Command, Request, Response};
 use twinlog_proto::{Answers, Bug, Denial, DenialKind, LogPage, Opened, Seen, Timeline, planted};
 use twinlog_replication::STALL_TICKS;
 
-use crate::{Call, Effect, Node, Notice, Reply, Ticket, feed::Feed};
+use crate::{Call, Effect, Node, Reply, Ticket, feed::Feed};
 
 #[derive(Default)]
 pub(crate) struct Calls {
@@ -42,10 +42,7 @@ impl Node {
         match call {
             Call::Status => self.finish(ticket, Reply::Status(Box::new(self.status()))),
             Call::Resume => {
-                if self.stop.take().is_some() {
-                    self.command(Command::Resume);
-                    self.notice(Notice::Resumed);
-                }
+                self.resume(true);
                 self.finish(ticket, Reply::Done);
             }
             Call::Promote => {

@@ -47,7 +47,7 @@ impl Node {
         match kind {
             EventKind::Stopped(failure) => {
                 self.notice(Notice::Stopped(failure.clone()));
-                self.stop = Some(failure);
+                (self.stop, self.stopped_at) = (Some(failure), self.ticks);
                 self.drive.stopped_in = if epoch == self.drive.epoch { txn } else { 0 };
             }
             EventKind::Broken => self.emit(Effect::Fatal(Fatal::Undecodable(txn))),
@@ -104,6 +104,7 @@ impl Node {
             // A new leader runs no handler until its own first entry is applied.
             let last = self.replica.terms().last();
             if self.replica.leading() == Some(last.term) && commit == last.index && self.drive.fed == commit {
+                self.set_engine_clock();
                 self.drive.leading = Some(last.term);
                 self.command(Command::Lead);
                 self.notice(Notice::Primary(commit + 1));
@@ -121,7 +122,7 @@ impl Node {
         self.emit(Effect::Engine(command));
     }
 
-    fn tell_of_commits(&mut self) {
+    pub(crate) fn tell_of_commits(&mut self) {
         if std::mem::take(&mut self.drive.untold) > 0 {
             self.emit(Effect::Engine(Command::Committed(self.drive.fed)));
         }
@@ -171,7 +172,7 @@ impl Node {
     fn release(&mut self, txn: u64, kind: EventKind) {
         match kind {
             EventKind::Totals(totals) => (self.drive.applied, self.drive.totals) = (txn, totals),
-            EventKind::Skipped(failure) => self.notice(Notice::Skipped(failure)),
+            EventKind::Failed(failure) => self.notice(Notice::Failed(failure)),
             EventKind::Reply(Caller::Client(ticket), response) => self.on_response(ticket, txn, response),
             EventKind::Reply(Caller::Member(member), response) => self.on_piece_scanned(member, response),
             _ => unreachable!("other events are not held"),

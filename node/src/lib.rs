@@ -1,11 +1,12 @@
 //! One whole node as a state machine: what is synced, sent and answered, in which order.
 //!
 //! A [`Node`] sits between three workers, which its owner runs: the engine, the log and the snapshot file.
-//! It takes [`Event`]s and gives [`Effect`]s, does no I/O, and knows time only as ticks.
+//! It takes [`Event`]s and gives [`Effect`]s, does no I/O, and reads no clock.
 //!
 //! Its one rule: nothing that the engine says gets out before the transaction it depends on has committed.
 
 mod calls;
+mod clock;
 mod driving;
 mod feed;
 mod node;
@@ -20,6 +21,7 @@ use twinlog_proto::{
 };
 use twinlog_txlog::{LogDone, LogJob, Place, SnapshotDone, SnapshotJob};
 
+pub use clock::Clocks;
 pub use node::Node;
 pub use twinlog_replication::{self as replication, SILENCE_TICKS};
 
@@ -34,6 +36,8 @@ pub struct Settings {
     pub snapshot_every_bytes: u64,
     /// How much of the log the engine may have been given and not yet applied.
     pub unapplied_bytes_max: usize,
+    /// An engine that has stopped is resumed after so many ticks.
+    pub resume_after_ticks: Option<u64>,
     /// The sizes that replication keeps to.
     pub replication: replication::Limits,
 }
@@ -45,6 +49,7 @@ impl Default for Settings {
             disk_reserve_bytes: 256 << 20,
             snapshot_every_bytes: 128 << 20,
             unapplied_bytes_max: 4 << 20,
+            resume_after_ticks: None,
             replication: replication::Limits::default(),
         }
     }
@@ -57,7 +62,7 @@ pub type Ticket = u64;
 #[derive(Debug)]
 pub enum Event {
     /// A tick has passed. Ticks that a paused process missed are not made up for.
-    Tick,
+    Tick(Clocks),
     /// A peer has sent a frame.
     Frame(PeerFrame),
     /// A connection to this peer has been made.
@@ -141,10 +146,10 @@ pub enum Notice {
     CutTail(Place),
     #[error("the engine leads from transaction {0}")]
     Primary(u64),
-    #[error("the engine stopped on {}:{} ({}): {}", .0.source, .0.seq, .0.action, .0.error_text())]
+    #[error("the engine stopped on {} ({}): {}", .0.input(), .0.action, .0.error_text())]
     Stopped(Failure),
-    #[error("skipped {}:{}: {}", .0.source, .0.seq, .0.error_text())]
-    Skipped(Failure),
+    #[error("attempt {} at {} failed ({}): {}", .0.attempt, .0.input(), .0.action, .0.error_text())]
+    Failed(Failure),
     #[error("the engine runs again")]
     Resumed,
     #[error("took a snapshot as of transaction {0}")]

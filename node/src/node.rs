@@ -8,8 +8,8 @@ use twinlog_replication::{self as replication, Replica, SILENCE_TICKS};
 use twinlog_txlog::{LogDone, LogJob, Recovered, Usage};
 
 use crate::{
-    Effect, Event, Fatal, Notice, Settings, calls::Calls, driving::Drive, snapshots::Snapshots,
-    transfer::Transfers,
+    Clocks, Effect, Event, Fatal, Notice, Settings, calls::Calls, clock::Timekeeper, driving::Drive,
+    snapshots::Snapshots, transfer::Transfers,
 };
 
 /// A node is caught up while its engine is at most this many transactions behind the commit.
@@ -28,6 +28,9 @@ pub struct Node {
     pub(crate) transfers: Transfers,
     /// The failure that has stopped the engine.
     pub(crate) stop: Option<Failure>,
+    /// The tick at which it did.
+    pub(crate) stopped_at: u64,
+    pub(crate) timekeeper: Timekeeper,
     pub(crate) is_leaving: bool,
     pub(crate) usage: Option<Usage>,
     pub(crate) leadership: Leadership,
@@ -48,6 +51,8 @@ impl Node {
             snapshots: Snapshots::default(),
             transfers: Transfers::new(random),
             stop: None,
+            stopped_at: 0,
+            timekeeper: Timekeeper::default(),
             is_leaving: false,
             usage: None,
             leadership: Leadership::default(),
@@ -65,7 +70,7 @@ impl Node {
     /// Takes note of an event.
     pub fn handle(&mut self, event: Event) {
         match event {
-            Event::Tick => self.tick(),
+            Event::Tick(clocks) => self.tick(clocks),
             Event::Frame(frame) => {
                 self.replica
                     .receive(frame)
@@ -166,10 +171,23 @@ impl Node {
         self.replica.commit() == self.replica.terms().last().index && self.drive.holds_nothing()
     }
 
-    fn tick(&mut self) {
+    /// Restarts the engine, if it has stopped. Only an operator may `pardon` an input that ends processes.
+    pub(crate) fn resume(&mut self, pardon: bool) {
+        if self.stop.take().is_some() {
+            self.command(Command::Resume { pardon });
+            self.notice(Notice::Resumed);
+        }
+    }
+
+    fn tick(&mut self, clocks: Clocks) {
         self.ticks += 1;
+        self.on_clocks(clocks);
         self.replica.tick();
         if !self.replica.is_witness() {
+            self.tell_of_commits();
+            if self.settings.resume_after_ticks.is_some_and(|ticks| self.ticks - self.stopped_at > ticks) {
+                self.resume(false);
+            }
             self.tick_transfers();
             self.end_idle_scans();
             if self.ticks.is_multiple_of(SILENCE_TICKS.into()) {

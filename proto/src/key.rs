@@ -78,6 +78,34 @@ impl Key for String {
     }
 }
 
+/// Another table's encoded key, as the last part of a key.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rest(pub Vec<u8>);
+
+impl Key for Rest {
+    fn parts(out: &mut Vec<KeyPart>) {
+        out.push(KeyPart::Rest);
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.0);
+    }
+
+    fn decode(rest: &mut &[u8]) -> Result<Rest, Malformed> {
+        Ok(Rest(std::mem::take(rest).into()))
+    }
+}
+
+/// The leading parts of a tuple key: its first part, or a shorter tuple.
+pub trait Prefix<K>: Key {}
+
+impl<A: Key, B: Key> Prefix<(A, B)> for A {}
+impl<A: Key, B: Key, C: Key> Prefix<(A, B, C)> for A {}
+impl<A: Key, B: Key, C: Key> Prefix<(A, B, C)> for (A, B) {}
+impl<A: Key, B: Key, C: Key, D: Key> Prefix<(A, B, C, D)> for A {}
+impl<A: Key, B: Key, C: Key, D: Key> Prefix<(A, B, C, D)> for (A, B) {}
+impl<A: Key, B: Key, C: Key, D: Key> Prefix<(A, B, C, D)> for (A, B, C) {}
+
 macro_rules! tuple_key {
     ($($part:ident $place:tt),*) => {
         #[allow(unused_variables)]

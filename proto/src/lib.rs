@@ -16,6 +16,8 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/twinlog.v1.rs"));
 }
 
+use std::{fmt, str::FromStr};
+
 pub use denial::{Denial, DenialKind};
 pub use generated::*;
 pub use op::Op;
@@ -103,10 +105,43 @@ impl Totals {
     }
 }
 
+impl Cause {
+    /// Whether its kind is this one, or one beneath it: `io.timed-out` is an `io`.
+    pub fn is(&self, kind: &str) -> bool {
+        self.kind.strip_prefix(kind).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+
+    /// An error and its causes, on one line.
+    pub fn text(chain: &[Cause]) -> String {
+        let causes = chain.iter().map(|cause| format!("{}: {}", cause.kind, cause.message));
+        causes.collect::<Vec<_>>().join("; caused by ")
+    }
+}
+
 impl Failure {
     /// The error and its causes, on one line.
     pub fn error_text(&self) -> String {
-        let causes = self.error.iter().map(|cause| format!("{}: {}", cause.kind, cause.message));
-        causes.collect::<Vec<_>>().join("; caused by ")
+        Cause::text(&self.error)
+    }
+
+    /// The input that failed.
+    pub fn input(&self) -> InputId {
+        InputId { source: self.source.clone(), seq: self.seq }
+    }
+}
+
+impl fmt::Display for InputId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}:{}", self.source, self.seq)
+    }
+}
+
+impl FromStr for InputId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<InputId, Self::Err> {
+        let parse =
+            |(source, seq): (&str, &str)| Some(InputId { source: source.into(), seq: seq.parse().ok()? });
+        text.rsplit_once(':').and_then(parse).ok_or("an input is named SOURCE:SEQ, such as pay.csv:12")
     }
 }

@@ -31,6 +31,16 @@ pub enum Bug {
     TrimPastConsumer,
     /// A record's payload is not checked against its checksum.
     UncheckedPayload,
+    /// An input runs although others wait in its partition.
+    OvertakeParked,
+    /// A timer that has fired stays set.
+    TimerStaysSet,
+    /// A load that has met an error keeps its other files.
+    PartialLoad,
+    /// A node that died in a handler forgets it.
+    ForgetStrike,
+    /// A primary believes its own clock against all others.
+    TrustOwnClock,
 }
 
 #[cfg(debug_assertions)]

@@ -5,7 +5,10 @@
 use std::marker::PhantomData;
 
 use crate::{
-    Answers, Catalog, Cursor, Failure, Held, KeyExpiry, Message, Remembered, Source, TableInfo, key::Key,
+    Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, KeyPart, Load, Loaded, Message, Number,
+    Queued, Redrive, Remembered, Source, Stop, Strikes, TableInfo,
+    key::{Key, Rest},
+    packed::Malformed,
 };
 
 /// A system table. Its id is fixed, and its name starts with `$`.
@@ -25,7 +28,7 @@ const fn table<K, V>(id: u32, name: &'static str) -> SystemTable<K, V> {
 pub const CATALOG: SystemTable<(), Catalog> = table(0, "$catalog");
 /// Sources, by name.
 pub const SOURCES: SystemTable<String, Source> = table(1, "$sources");
-/// Answers that their sender has not confirmed, by source and first number.
+/// Answers that their sender has not confirmed, by source and first number. Sorted.
 pub const ANSWERS: SystemTable<(String, u64), Answers> = table(2, "$answers");
 /// Held inputs, by source and number.
 pub const HELD: SystemTable<(String, u64), Held> = table(3, "$held");
@@ -35,21 +38,91 @@ pub const CURSORS: SystemTable<(String, String), Cursor> = table(4, "$cursors");
 pub const KEYS: SystemTable<String, Remembered> = table(5, "$keys");
 /// Idempotency keys, numbered in the order in which they expire.
 pub const KEY_EXPIRIES: SystemTable<u64, KeyExpiry> = table(6, "$key_expiries");
+/// The inputs that wait in each partition, by partition and position. Sorted.
+pub const QUEUES: SystemTable<(u64, u64), Queued> = table(7, "$queues");
+/// All that a failure has stopped.
+pub const STOPS: SystemTable<Stopped, Stop> = table(8, "$stops");
+/// Timers, by their time, their table and their key there. Sorted.
+pub const DUE: SystemTable<(u64, u64, Rest), ()> = table(9, "$due");
+/// The strikes, in one row.
+pub const STRIKES: SystemTable<(), Strikes> = table(10, "$strikes");
+/// For each rule with a rate: under 0 how often it has applied, and from 1 on a ring of the latest times.
+pub const RATES: SystemTable<(u64, u64), Number> = table(11, "$rates");
+
+/// Something that a failure can stop.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stopped {
+    /// The partition with this number, from 1.
+    Partition(u64),
+    /// The source with this name.
+    Source(String),
+    /// One offender, by source and number.
+    Input(String, u64),
+}
+
+impl Stopped {
+    /// The source that stops for this one's failures. All HTTP senders count as one, named `http`.
+    pub fn source_of(name: &str) -> Stopped {
+        Stopped::Source(if name.starts_with(HTTP_SOURCES) { &HTTP_SOURCES[1..] } else { name }.into())
+    }
+}
+
+/// A name and a number, of which a partition lacks the one and a source the other.
+impl Key for Stopped {
+    fn parts(out: &mut Vec<KeyPart>) {
+        <(String, u64)>::parts(out);
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        match self.clone() {
+            Stopped::Partition(number) => (String::new(), number),
+            Stopped::Source(name) => (name, 0),
+            Stopped::Input(name, seq) => (name, seq),
+        }
+        .encode(out);
+    }
+
+    fn decode(rest: &mut &[u8]) -> Result<Stopped, Malformed> {
+        Ok(match <(String, u64)>::decode(rest)? {
+            (name, number) if name.is_empty() => Stopped::Partition(number),
+            (name, 0) => Stopped::Source(name),
+            (name, seq) => Stopped::Input(name, seq),
+        })
+    }
+}
 
 /// The id of the channel on which quarantined inputs appear, as [`Failure`]s.
 pub const QUARANTINE_CHANNEL: u32 = 0;
+/// The id of the channel on which dead letters appear, as [`Failure`]s.
+pub const DEAD_LETTERS_CHANNEL: u32 = 1;
+/// The names of those two channels.
+pub const CHANNELS: [&str; 2] = ["quarantine", "dead-letters"];
 /// The type id of [`Failure`].
 pub const FAILURE_TYPE: u32 = 0;
+/// The type id of [`Loaded`].
+pub const LOADED_TYPE: u32 = 1;
 /// The type id under which an input of an unknown type is logged.
 pub const UNKNOWN_TYPE: u32 = u32::MAX;
 /// The reason of the one refusal that is worth another try, later.
 pub const NO_ROOM_FOR_KEY: &str = "there is no room for more idempotency keys until some expire";
 /// What the names of anonymous sources start with.
 pub const ANONYMOUS: char = '~';
+/// What the names of the sources that carry HTTP requests start with.
+pub const HTTP_SOURCES: &str = "~http";
+/// The source of the inputs that timers become.
+pub const TIMER_SOURCE: &str = "$timers";
+/// The most rows that one [`Load`] may have.
+pub const LOAD_ROWS_MAX: usize = 1_000_000;
+/// The most bytes that those rows may take.
+pub const LOAD_BYTES_MAX: usize = 24 << 20;
 
 impl<K: Key, V: Message> SystemTable<K, V> {
     fn info(&self) -> TableInfo {
         TableInfo::of::<K, V>(self.name)
+    }
+
+    fn sorted_info(&self) -> TableInfo {
+        TableInfo { sorted: true, ..self.info() }
     }
 }
 
@@ -59,7 +132,7 @@ impl TableInfo {
         let mut parts = Vec::new();
         K::parts(&mut parts);
         let key = parts.into_iter().map(i32::from).collect();
-        TableInfo { name: name.into(), key, value_type: V::NAME.into() }
+        TableInfo { name: name.into(), key, value_type: V::NAME.into(), sorted: false }
     }
 }
 
@@ -67,17 +140,22 @@ impl Catalog {
     /// The catalog of a cluster that no application has led yet.
     pub fn initial() -> Catalog {
         Catalog {
-            types: vec![Failure::NAME.into()],
+            types: vec![Failure::NAME.into(), Loaded::NAME.into()],
             tables: vec![
                 CATALOG.info(),
                 SOURCES.info(),
-                ANSWERS.info(),
+                ANSWERS.sorted_info(),
                 HELD.info(),
                 CURSORS.info(),
                 KEYS.info(),
                 KEY_EXPIRIES.info(),
+                QUEUES.sorted_info(),
+                STOPS.info(),
+                DUE.sorted_info(),
+                STRIKES.info(),
+                RATES.info(),
             ],
-            channels: vec!["quarantine".into()],
+            channels: CHANNELS.map(String::from).into(),
             ..Catalog::default()
         }
     }
@@ -107,4 +185,5 @@ macro_rules! describe {
     )*};
 }
 
-describe!(Answers, Catalog, Cursor, Failure, Held, KeyExpiry, Remembered, Source);
+describe!(Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, Load, Loaded, Number, Queued);
+describe!(Redrive, Remembered, Source, Stop, Strikes);

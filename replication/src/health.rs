@@ -1,6 +1,6 @@
 //! How safe the cluster is, as far as one member can tell.
 
-use twinlog_proto::Standing;
+use twinlog_proto::{NUMBER_MAX, Standing};
 
 use crate::{Replica, peer::Peer};
 
@@ -19,6 +19,17 @@ impl Replica {
     /// Whether another data node keeps up with this leader.
     pub fn has_second_copy(&self) -> bool {
         self.peers.iter().any(|peer| peer.pace.in_step && peer.fitness().has_state)
+    }
+
+    /// Sets the reading of the machine's clock that this member's reports carry.
+    pub fn set_clock(&mut self, clock: u64) {
+        self.clock = clock;
+    }
+
+    /// The readings that live peers have last reported.
+    pub fn peer_clocks(&self) -> impl Iterator<Item = u64> {
+        let reports = self.peers.iter().filter(|peer| peer.is_live()).filter_map(|peer| peer.report.as_ref());
+        reports.map(|report| report.clock).filter(|clock| (1..NUMBER_MAX).contains(clock))
     }
 
     /// A live peer whose disk is below its reserve.

@@ -34,6 +34,8 @@ pub struct Replica {
     pub(crate) election: Election,
     pub(crate) mending: Option<Mending>,
     pub(crate) fitness: Fitness,
+    /// The machine's clock, to be reported. No decision here depends on it.
+    pub(crate) clock: u64,
     pub(crate) ticks: u64,
     pub(crate) random: fastrand::Rng,
     /// The highest index that the witness may have been told of while the backup lacked it.
@@ -62,6 +64,7 @@ impl Replica {
             election: Election::default(),
             mending: None,
             fitness: Fitness::default(),
+            clock: 0,
             ticks: 0,
             single_copy_to: 0,
             barrier: 0,

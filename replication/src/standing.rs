@@ -73,6 +73,7 @@ impl Replica {
                 commit: self.commit(),
                 remembered: self.peers[place].remembered,
                 fitness: Some(self.fitness),
+                clock: self.clock,
             };
             self.send(self.peers[place].id, Body::Report(report));
         }

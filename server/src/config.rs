@@ -10,7 +10,8 @@ use std::{
 
 use bytesize::ByteSize;
 use serde::Deserialize;
-use twinlog_engine::{Action, Limits};
+use toml::Spanned;
+use twinlog_engine::{Action, App, Limits, Policy, Rule};
 use twinlog_node::SILENCE_TICKS;
 use twinlog_proto::Member;
 use twinlog_txlog::LogLimits;
@@ -24,8 +25,23 @@ pub struct Config {
     pub folder: PathBuf,
     /// The application's name.
     pub app: String,
-    /// What to do when an input fails.
+    /// What to do when an input fails and no rule matches.
     pub on_failure: Action,
+    /// The failure rules, each with its place in the file.
+    #[serde(rename = "failure_rule")]
+    failure_rules: Vec<Spanned<Rule>>,
+    #[serde(skip)]
+    text: String,
+    /// An engine that has stopped on a failure is resumed after this time.
+    #[serde(with = "humantime_serde")]
+    pub resume_after: Option<Duration>,
+    /// A process whose handler takes longer than this is ended.
+    #[serde(with = "humantime_serde")]
+    pub handler_timeout: Duration,
+    /// How many partitions a new cluster gets.
+    pub partitions: u64,
+    /// Senders are pushed back, instead of having more inputs held, while held inputs take this much.
+    pub max_held_size: ByteSize,
     /// With 2, nothing is answered from one disk alone, even while the other data node is down.
     pub min_copies: u8,
     /// A larger input is refused.
@@ -73,6 +89,12 @@ impl Default for Config {
             folder: PathBuf::new(),
             app: String::new(),
             on_failure: Action::default(),
+            failure_rules: Vec::new(),
+            text: String::new(),
+            resume_after: None,
+            handler_timeout: Duration::from_secs(5),
+            partitions: Policy::default().partitions,
+            max_held_size: ByteSize(Limits::default().held_bytes_max),
             min_copies: 1,
             max_input_size: ByteSize(Limits::default().input_bytes_max as u64),
             retain: ByteSize(LogLimits::default().retain_bytes),
@@ -111,6 +133,7 @@ impl Config {
 
     fn parse(text: &str) -> Result<Config, String> {
         let config: Config = toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())?;
+        let config = Config { text: text.into(), ..config };
         config.check_nodes()?;
         let data_nodes = config.nodes.iter().filter(|node| !node.witness).count();
         let rules = [
@@ -118,6 +141,11 @@ impl Config {
             (matches!(config.min_copies, 1 | 2), "min_copies is 1 or 2"),
             (usize::from(config.min_copies) <= data_nodes, "min_copies = 2 needs two data nodes"),
             ((1..=16 << 20).contains(&config.max_input_size.0), "max_input_size is from 1 B to 16 MiB"),
+            ((1..=4096).contains(&config.partitions), "partitions is from 1 to 4096"),
+            (
+                (100..=86_400_000).contains(&config.handler_timeout.as_millis()),
+                "handler_timeout is from 100ms to 24h",
+            ),
             (config.retain >= ByteSize::mib(1), "retain is at least 1 MiB"),
             (
                 (40..=60_000).contains(&config.silence_timeout.as_millis()),
@@ -125,6 +153,21 @@ impl Config {
             ),
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(config), |(_, rule)| Err((*rule).into()))
+    }
+
+    /// Checks that every failure rule names a type that the application handles. A misspelt one would never match.
+    pub fn check_rules(&self, app: &App) -> Result<(), ConfigError> {
+        let is_idle = |rule: &&Spanned<Rule>| !app.handled_types().any(|name| rule.as_ref().is_for(name));
+        self.failure_rules.iter().find(is_idle).map_or(Ok(()), |rule| {
+            let line = 1 + self.text[..rule.span().start].matches('\n').count();
+            let (input, known) =
+                (rule.as_ref().input.as_deref().unwrap_or_default(), Vec::from_iter(app.handled_types()));
+            let cause = format!(
+                "the rule at line {line} is for {input}, but the input types are {}",
+                known.join(", ")
+            );
+            Err(ConfigError { path: self.folder.join(Config::FILE), cause })
+        })
     }
 
     fn check_nodes(&self) -> Result<(), String> {
@@ -208,12 +251,20 @@ impl Config {
             needs_two_copies: self.min_copies == 2,
             disk_reserve_bytes: self.disk_reserve.0,
             snapshot_every_bytes: settings.snapshot_every_bytes.min(self.retain.0),
+            resume_after_ticks: self
+                .resume_after
+                .map(|time| time.div_duration_f64(self.tick()).ceil() as u64),
             ..settings
         }
     }
 
-    pub(crate) fn engine_settings(&self, me: &NodeConfig) -> twinlog_engine::Settings {
-        let limits = Limits { input_bytes_max: self.max_input_size.0 as usize, ..Limits::default() };
-        twinlog_engine::Settings { node: me.name.clone(), on_failure: self.on_failure, limits }
+    pub(crate) fn engine_settings(&self, node: &str) -> twinlog_engine::Settings {
+        let (input_bytes_max, held_bytes_max) = (self.max_input_size.0 as usize, self.max_held_size.0);
+        let rules = self.failure_rules.iter().map(|rule| rule.as_ref().clone()).collect();
+        twinlog_engine::Settings {
+            node: node.into(),
+            policy: Policy { on_failure: self.on_failure, rules, partitions: self.partitions },
+            limits: Limits { input_bytes_max, held_bytes_max, ..Limits::default() },
+        }
     }
 }

@@ -10,7 +10,8 @@ use twinlog_engine::Request as EngineRequest;
 use twinlog_node::{Call, Reply};
 use twinlog_proto::{
     AcknowledgeRequest, Delivery, DropConsumerRequest, Leadership, LogPage, LogRequest, NodeStatus, Nothing,
-    Piece, ProduceRequest, ProduceResponse, REQUEST_BYTES_MAX, StateRequest, SubscribeRequest, Timeline,
+    Operation, Piece, ProduceRequest, ProduceResponse, REQUEST_BYTES_MAX, StateRequest, SubscribeRequest,
+    Timeline,
     twinlog_server::{Twinlog, TwinlogServer},
 };
 
@@ -114,8 +115,8 @@ impl Twinlog for Api {
         self.carry_out(Call::Engine(EngineRequest::DropConsumer(request.into_inner()))).await
     }
 
-    async fn quarantine_offenders(&self, _: Request<Nothing>) -> Unary<Nothing> {
-        self.carry_out(Call::Engine(EngineRequest::QuarantineOffenders)).await
+    async fn operate(&self, request: Request<Operation>) -> Unary<Nothing> {
+        self.carry_out(Call::Engine(EngineRequest::Operate(request.into_inner()))).await
     }
 
     async fn resume(&self, _: Request<Nothing>) -> Unary<Nothing> {

@@ -22,7 +22,7 @@ use tokio::{
     time::timeout,
 };
 use twinlog_client::{Client, Codec, CodecError, DenialKind, Error, Outcome, Producer};
-use twinlog_proto::system::NO_ROOM_FOR_KEY;
+use twinlog_proto::system::{HTTP_SOURCES, NO_ROOM_FOR_KEY};
 
 use crate::Config;
 
@@ -135,7 +135,7 @@ impl Gateway {
             let mut cached = self.producer.lock().await;
             match cached.as_ref().filter(|producer| !producer.has_failed()) {
                 Some(producer) => Ok(producer.clone()),
-                None => Ok(cached.insert(client.anonymous_producer().await?).clone()),
+                None => Ok(cached.insert(client.producer(HTTP_SOURCES).await?).clone()),
             }
         })
         .await

@@ -16,7 +16,10 @@ use tokio::{
 use twinlog_node::{Call, Effect, Event, Node, Notice, Reply, Ticket};
 use twinlog_proto::{Denial, DenialKind, Leadership};
 
-use crate::{peers::Links, workers::Workers};
+use crate::{
+    peers::Links,
+    workers::{Workers, clocks},
+};
 
 /// A node that is told to end does so after this long, even if it could not hand over.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(3);
@@ -118,7 +121,7 @@ impl Hub {
         while !self.node.has_left() && self.deadline.is_none_or(|deadline| Instant::now() < deadline) {
             tokio::select! {
                 biased;
-                _ = ticks.tick() => self.node.handle(Event::Tick),
+                _ = ticks.tick() => self.node.handle(Event::Tick(clocks())),
                 _ = self.messages.recv_many(&mut messages, usize::MAX) => {
                     messages.drain(..).try_for_each(|message| self.take(message))?;
                 }
@@ -174,7 +177,7 @@ fn log(notice: &Notice) {
     let text = notice.to_string().replace(char::is_control, " ");
     match notice {
         Notice::Stopped(_) => tracing::error!("{text}"),
-        Notice::Skipped(_)
+        Notice::Failed(_)
         | Notice::CutTail(_)
         | Notice::SnapshotDamaged(_)
         | Notice::SnapshotFailed(_)

@@ -9,6 +9,7 @@ mod http;
 mod hub;
 mod peers;
 mod session;
+mod watchdog;
 mod wire;
 mod workers;
 
@@ -25,19 +26,20 @@ use tonic::{
     service::Routes,
     transport::{Server, server::TcpIncoming},
 };
-use twinlog_engine::{App, Engine};
+use twinlog_engine::{App, Engine, SharedMarks};
 use twinlog_node::{Event, Node};
 use twinlog_proto::{Member, NodeState};
 use twinlog_txlog::{Folder, Log, SnapshotFile};
 
 pub use config::{Config, ConfigError, NodeConfig};
 
-use crate::{hub::Hub, workers::Workers};
+use crate::{hub::Hub, watchdog::MarkFile, workers::Workers};
 
 const SPARE_DESCRIPTORS: u64 = 64;
 
 /// Runs the node `me` of a cluster until it is told to end, or cannot go on.
 pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<()> {
+    config.check_rules(&app)?;
     twinlog_engine::capture_handler_panics();
     let told_to_end = told_to_end()?;
     let (clients, members) = (listen(me.listen).await?, listen(me.peer).await?);
@@ -58,7 +60,10 @@ pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<(
     );
 
     let (hub, handle) = Hub::new(Node::new(recovered, config.node_settings(), fastrand::u64(..)));
-    let engine = Engine::new(Arc::new(app), config.engine_settings(me), fastrand::u64(..));
+    let marks: SharedMarks = Arc::new(MarkFile::open(&path).with_context(in_folder)?);
+    let engine =
+        Engine::new(Arc::new(app), config.engine_settings(&me.name), marks.clone(), fastrand::u64(..));
+    tokio::spawn(watchdog::watch(marks, config.handler_timeout, handle.clone()));
     let workers = Workers::spawn(engine, log, SnapshotFile::new(Folder::open(&path)?), &handle)?;
     let links = peers::connect(config, me, members, &handle);
     let leave = handle.clone();

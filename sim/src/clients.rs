@@ -12,10 +12,7 @@ use twinlog_client::{
 };
 use twinlog_engine::Request;
 use twinlog_node::{Call, Reply, Ticket};
-use twinlog_proto::{
-    Catalog, Denial, DenialKind, StateRequest, content_hash,
-    system::{ANSWERS, QUARANTINE_CHANNEL},
-};
+use twinlog_proto::{Catalog, Denial, DenialKind, StateRequest, content_hash, system::ANSWERS};
 
 use crate::{
     model::Model,
@@ -27,13 +24,16 @@ use crate::{
 /// A client that has heard nothing for this long tries again.
 const PATIENCE: Time = 400 * MS;
 const NAMED: &str = "named";
+/// The place of the operator's source among the senders.
+const OPERATOR: usize = 2;
 
 #[derive(Default)]
 pub(crate) struct Clients {
     pub send_until: Time,
     pub quiet_until: Time,
     pub lag_until: Time,
-    /// The first has a name, and may restart. The second is anonymous, and uses idempotency keys.
+    /// The first has a name, and may restart. The second is anonymous, and uses idempotency keys. The third is
+    /// the operator's.
     senders: Vec<Sender>,
     /// The first is a durable consumer.
     subscribers: Vec<Subscriber>,
@@ -91,7 +91,7 @@ impl Subscriber {
 impl Clients {
     pub fn new(catalog: &Catalog, random: &mut fastrand::Rng) -> Clients {
         Clients {
-            senders: vec![Sender::new(NAMED, random.u64(..)), Sender::new("", random.u64(..))],
+            senders: [NAMED, "", ""].map(|name| Sender::new(name, random.u64(..))).into(),
             subscribers: vec![
                 Subscriber::new(catalog, "durable", 0, random),
                 Subscriber::new(catalog, "", 0, random),
@@ -110,6 +110,16 @@ impl Clients {
         let unanswered: Vec<_> =
             self.senders.iter().map(|sender| (&sender.source, sender.receipts.len())).collect();
         format!("unanswered: {unanswered:?}; the consumer is at {}", self.subscribers[0].last_seq)
+    }
+
+    pub fn may_operator_send(&self, now: Time) -> bool {
+        let sender = &self.senders[OPERATOR];
+        self.may_send(now) && sender.source.is_some() && sender.receipts.is_empty()
+    }
+
+    pub fn push_as_operator(&mut self, type_name: &str, payload: &[u8]) {
+        let sender = &mut self.senders[OPERATOR];
+        sender.receipts.push_back((0, sender.outbox.push(type_name, "", payload)));
     }
 
     /// Nothing is sent before the durable consumer exists, so that it is owed every output.
@@ -137,7 +147,7 @@ impl World<'_> {
         if self.random.u8(..3) == 0 {
             self.send_burst();
         }
-        (0..2).for_each(|sender| self.keep_sending(sender));
+        (0..=OPERATOR).for_each(|sender| self.keep_sending(sender));
         (0..2).for_each(|subscriber| self.keep_subscribed(subscriber));
         self.acknowledge_now_and_then();
         let now = self.now;
@@ -270,16 +280,17 @@ impl World<'_> {
             Ok(Reply::Answers(answers)) => {
                 sender.has_confirmed |= answers.count == 0;
                 sender.outbox.on_answers(&answers).map_err(|error| error.to_string())?;
+                let (source, mut answered) = (sender.source.clone().unwrap_or_default(), Vec::new());
                 for (hash, mut receipt) in std::mem::take(&mut sender.receipts) {
                     match Pin::new(&mut receipt).poll(&mut Context::from_waker(Waker::noop())) {
-                        Poll::Ready(Ok(answer)) => self.oracle.on_answer(
-                            sender.source.as_deref().unwrap_or_default(),
-                            hash,
-                            &answer,
-                        )?,
+                        Poll::Ready(Ok(answer)) => answered.push((hash, answer)),
                         _ => sender.receipts.push_back((hash, receipt)),
                     }
                 }
+                answered.iter().try_for_each(|(hash, answer)| match place {
+                    OPERATOR => self.on_operators_answer(answer),
+                    _ => self.oracle.on_answer(&source, *hash, answer),
+                })?;
             }
             // The open request of the sender's earlier self has arrived late.
             Err(Denial { kind: DenialKind::Fenced, .. }) if place == 0 => self.restart_sender(),
@@ -371,10 +382,9 @@ impl World<'_> {
                 }
             }
         }
-        // An operator may quarantine an input whose sender has restarted, and will never ask for the answer.
-        let model = &self.oracle.model;
-        let quarantined = model.outputs[QUARANTINE_CHANNEL as usize].len();
-        match model.tables[ANSWERS.id as usize].len() <= quarantined {
+        // A sender that has restarted never asks for the answers that were settled after it confirmed.
+        let unconfirmed = self.oracle.model.system(ANSWERS).filter(|((source, _), _)| source != NAMED);
+        match unconfirmed.count() == 0 {
             true => Ok(()),
             false => Err("P10: answers are still kept after their senders confirmed them".into()),
         }

@@ -1,8 +1,6 @@
-//! Dealing faults, and the operator who deals with what only an operator can.
+//! Dealing faults.
 
-use twinlog_engine::Request;
 use twinlog_node::{Call, Event};
-use twinlog_proto::{Health, Role};
 use twinlog_txlog::{Disk, MemoryDisk};
 
 use crate::{
@@ -10,7 +8,7 @@ use crate::{
     machine::{DISK_RESERVE_BYTES, Part},
     oracle::Verdict,
     scenario::{Damage, Fault, Layout, Scenario, Step, Target},
-    world::{Happening, MS, Time, World},
+    world::{EPOCH, Happening, MS, Time, World},
 };
 
 pub(crate) struct Faults {
@@ -130,8 +128,11 @@ impl World<'_> {
             }
             Fault::ConsumerFillsDisk => self.let_consumer_fill_disk(node)?,
             Fault::ClockJump => {
-                self.machines[node].clock =
-                    self.machines[node].clock + self.random.u64(..1_200_000 * MS) - 600_000 * MS
+                // A node that starts alone has no other clock to go by.
+                let is_alone = self.scenario.layout == Layout::One || self.scenario.damage == Damage::Promote;
+                let ahead = if is_alone { 600_000 * MS } else { 365 * 24 * 3_600_000 * MS };
+                let start = if self.random.bool() { EPOCH + ahead } else { EPOCH - 3_600_000 * MS };
+                self.machines[self.faults.unlucky].wrong_clock = (start, until);
             }
             Fault::CutClients => self.cut_clients(node),
             Fault::RestartSender => self.restart_sender(),
@@ -235,8 +236,8 @@ impl World<'_> {
         Ok(())
     }
 
-    /// What an operator would do, after a while.
-    pub(crate) fn operate(&mut self) {
+    /// Ends the faults that last until something is done about them.
+    pub(crate) fn heal(&mut self) {
         let now = self.now;
         self.machines
             .iter()
@@ -250,29 +251,6 @@ impl World<'_> {
             self.faults
                 .promoting
                 .take_if(|(_, timeline)| self.machines[node].leadership.timeline > *timeline);
-        }
-        if self.random.u8(..4) > 0 {
-            return;
-        }
-        for node in 0..self.machines.len() {
-            let Some(status) = self.machines[node].status().filter(|status| status.role() == Role::Stopped)
-            else {
-                continue;
-            };
-            if status.health() == Health::Halted {
-                self.oracle.reached("halted");
-            }
-            let quarantines = status.health() == Health::Halted && self.random.bool();
-            self.call_and_forget(
-                node,
-                if quarantines { Call::Engine(Request::QuarantineOffenders) } else { Call::Resume },
-            );
-            if !quarantines
-                && self.random.u8(..4) == 0
-                && let Some(primary) = self.primary()
-            {
-                self.call_and_forget(primary, Call::Engine(Request::QuarantineOffenders));
-            }
         }
     }
 }

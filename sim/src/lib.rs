@@ -5,13 +5,16 @@
 
 mod clients;
 mod damage;
+mod engines;
 mod faults;
 mod guess;
 mod machine;
 mod model;
 mod network;
+mod operator;
 mod oracle;
 mod scenario;
+mod settling;
 mod world;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
@@ -21,11 +24,11 @@ use proptest::{
     strategy::Union,
     test_runner::{Config, RngSeed, TestError, TestRunner},
 };
-use twinlog_engine::{Action, App};
+use twinlog_engine::{App, Policy};
 use twinlog_proto::Message;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use model::Model;
+pub use model::{Applied, Model};
 
 use crate::{
     scenario::{Sample, Scenario},
@@ -39,7 +42,7 @@ pub struct Simulation {
     app: Arc<App>,
     inputs: Vec<(u32, BoxedStrategy<Sample>)>,
     invariants: Vec<Invariant>,
-    actions: Vec<Action>,
+    policy: Option<Policy>,
     reruns: bool,
 }
 
@@ -93,7 +96,7 @@ impl Simulation {
             app: Arc::new(app),
             inputs: Vec::new(),
             invariants: Vec::new(),
-            actions: Action::ALL.into(),
+            policy: None,
             reruns: true,
         }
     }
@@ -119,10 +122,14 @@ impl Simulation {
         self
     }
 
-    /// Uses this failure policy in every run, instead of each in turn.
-    pub fn on_failure(mut self, action: Action) -> Simulation {
-        self.actions = vec![action];
-        self
+    /// Uses this action or policy in every run, instead of a random one.
+    pub fn on_failure(self, policy: impl Into<Policy>) -> Simulation {
+        Simulation { policy: Some(policy.into()), ..self }
+    }
+
+    /// The application's name.
+    pub fn name(&self) -> &str {
+        self.app.name()
     }
 
     /// Leaves out the check that every input does just the same when it is run again, alone. Handlers that
@@ -136,7 +143,7 @@ impl Simulation {
     pub fn run(&self, first_seed: u64, runs: u64) -> Result<Report, Violation> {
         twinlog_engine::capture_handler_panics();
         let inputs = if self.inputs.is_empty() { guess::inputs(&self.app) } else { self.inputs.clone() };
-        let scenarios = Scenario::strategy(Union::new_weighted(inputs), self.actions.clone());
+        let scenarios = Scenario::strategy(Union::new_weighted(inputs), self.policy.clone());
         let mut report = Report::default();
         for seed in (0..runs).map(|run| first_seed.wrapping_add(run)) {
             let config = Config {

@@ -1,23 +1,23 @@
 //! One simulated machine: a disk, and a process made of the real node, engine, log and snapshot file.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use twinlog_engine::{Command, Engine, EventKind, Limits};
-use twinlog_node::{Effect, Event, Node, Notice, Reply, replication};
+use twinlog_engine::{Command, Engine, Limits, Marks};
+use twinlog_node::{Clocks, Effect, Event, Node, Notice, Reply, replication};
 use twinlog_proto::{DenialKind, Entry, Health, Leadership, Member, NodeState, NodeStatus, Position};
 use twinlog_txlog::{Error, Log, LogJob, LogLimits, MemoryDisk, SnapshotFile, SnapshotJob};
 
 use crate::{
     oracle::{Verdict, add_rows},
     scenario::Layout,
-    world::{Happening, MS, TICK, Time, World},
+    world::{EPOCH, Happening, MS, TICK, Time, World},
 };
 
 /// Small limits, so that a short run rolls segments, trims, splits batches and reads from the disk.
 const LOG: LogLimits =
     LogLimits { segment_bytes: 2048, retain_bytes: 4096, read_bytes: 1024, runway_bytes: 2048 };
-const BATCHES_AHEAD_MAX: usize = 3;
-const UNAPPLIED_BYTES_MAX: usize = 2048;
+pub(crate) const BATCHES_AHEAD_MAX: usize = 3;
+pub(crate) const UNAPPLIED_BYTES_MAX: usize = 2048;
 pub(crate) const DISK_RESERVE_BYTES: u64 = 16 << 10;
 
 /// The threads of a process.
@@ -45,18 +45,22 @@ pub(crate) struct Machine {
     /// Whether the next crash takes the page cache with it.
     pub loses_power: bool,
     pub full_until: Time,
-    pub clock: Time,
+    /// What its clock showed when the run began, and until when that is so instead of the true time.
+    pub wrong_clock: (Time, Time),
+    pub marks: Arc<Marks>,
     /// The last entry that the log has synced.
     pub synced: Position,
 }
 
 pub(crate) struct Process {
     pub node: Node,
-    engine: Engine,
+    pub engine: Engine,
     log: Log<MemoryDisk>,
     snapshots: SnapshotFile<MemoryDisk>,
     inbox: Vec<Event>,
-    commands: Vec<Command>,
+    pub commands: Vec<Command>,
+    /// When the engine will next look for work by itself.
+    pub wake_at: Time,
     log_jobs: Vec<LogJob>,
     snapshot_jobs: Vec<SnapshotJob>,
     /// What each worker has done, and passes on once its time for it is up.
@@ -80,7 +84,8 @@ impl Machine {
             down_until: 0,
             loses_power: false,
             full_until: 0,
-            clock: 1_800_000_000_000 * MS,
+            wrong_clock: (0, 0),
+            marks: Arc::default(),
             synced: Position::default(),
         }
     }
@@ -126,28 +131,36 @@ impl World<'_> {
             disk_reserve_bytes: DISK_RESERVE_BYTES,
             snapshot_every_bytes: 4096,
             unapplied_bytes_max: UNAPPLIED_BYTES_MAX,
+            resume_after_ticks: scenario.is_tight.then_some(8),
             replication,
         };
         let limits = Limits {
             batch_inputs_max: 6,
             batches_ahead_max: BATCHES_AHEAD_MAX,
+            held_bytes_max: if scenario.is_tight { 1000 } else { u64::MAX },
             shards: 2,
             piece_bytes: 256,
             ..Limits::default()
         };
         let engine_settings =
-            twinlog_engine::Settings { node: name, on_failure: scenario.on_failure, limits };
+            twinlog_engine::Settings { node: name, policy: scenario.policy.clone(), limits };
         (machine.boot, machine.synced) = (machine.boot + 1, recovered.terms.last());
         (recovered.terms.base().index + 1..=machine.synced.index)
             .filter_map(|index| recovered.terms.at(index).filter(|_| !machine.member.witness))
             .for_each(|position| self.oracle.on_synced(node, position));
         machine.process = Some(Process {
             node: Node::new(recovered, settings, self.random.u64(..)),
-            engine: Engine::new(self.simulation.app.clone(), engine_settings, self.random.u64(..)),
+            engine: Engine::new(
+                self.simulation.app.clone(),
+                engine_settings,
+                machine.marks.clone(),
+                self.random.u64(..),
+            ),
             log,
             snapshots: SnapshotFile::new(disk),
             inbox: Vec::new(),
             commands: Vec::new(),
+            wake_at: 0,
             log_jobs: Vec::new(),
             snapshot_jobs: Vec::new(),
             results: Default::default(),
@@ -203,7 +216,8 @@ impl World<'_> {
         let machine = &self.machines[node];
         let (boot, is_paused) = (machine.boot, self.now < machine.stalled_until[Part::Node as usize]);
         if !is_paused {
-            self.arrive(node, Event::Tick);
+            let start = if self.now < machine.wrong_clock.1 { machine.wrong_clock.0 } else { EPOCH };
+            self.arrive(node, Event::Tick(Clocks { wall: start + self.now, steady: self.now }));
         }
         let next = self.now + TICK + self.random.u64(..MS);
         self.at(next, Happening::Tick { node, boot });
@@ -214,11 +228,11 @@ impl World<'_> {
         self.schedule(node, Part::Node);
     }
 
-    fn process(&mut self, node: usize) -> &mut Process {
+    pub(crate) fn process(&mut self, node: usize) -> &mut Process {
         self.machines[node].process.as_mut().expect("the node is running")
     }
 
-    fn schedule(&mut self, node: usize, part: Part) {
+    pub(crate) fn schedule(&mut self, node: usize, part: Part) {
         if !std::mem::replace(&mut self.process(node).is_scheduled[part as usize], true) {
             let time = self.now
                 + self.random.u64(..if matches!(part, Part::Node | Part::Engine) { 100 } else { 600 });
@@ -253,26 +267,6 @@ impl World<'_> {
             self.schedule(node, part);
         }
         Ok(())
-    }
-
-    fn run_engine(&mut self, node: usize) -> Result<Vec<Event>, String> {
-        let now = self.machines[node].clock + self.now;
-        let Process { engine, commands, .. } = self.process(node);
-        let unapplied = commands.iter().filter(|command| matches!(command, Command::Apply(_))).count();
-        commands.drain(..).for_each(|command| engine.handle(command, now));
-        while engine.work(now) {}
-        let events: Vec<_> = std::iter::from_fn(|| engine.poll()).collect();
-        let batches = events.iter().filter(|event| matches!(event.kind, EventKind::Batch(_))).count();
-        if batches > BATCHES_AHEAD_MAX || unapplied * size_of::<Entry>() > 4 * UNAPPLIED_BYTES_MAX {
-            return Err(format!(
-                "P10: an engine ran {batches} batches ahead, and had {unapplied} entries queued"
-            ));
-        }
-        let Machine { stalled_until, slow_until, .. } = &mut self.machines[node];
-        if batches > 0 {
-            stalled_until[Part::Engine as usize] = *slow_until;
-        }
-        Ok(events.into_iter().map(Event::Engine).collect())
     }
 
     fn run_log(&mut self, node: usize) -> Result<Vec<Event>, Error> {
@@ -315,6 +309,9 @@ impl World<'_> {
         }
         while let Some(effect) = self.process(node).node.poll() {
             self.carry_out(node, effect)?;
+        }
+        if self.oracle.model.totals.time > EPOCH + self.now + 3_600_000 * MS {
+            return Err("one wrong clock has put the transactions' time in the future".into());
         }
         if self.process(node).node.has_left() {
             self.crash(node);

@@ -4,14 +4,16 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message as _;
-use twinlog_engine::{App, Channel, Rerun, Table};
+use twinlog_engine::{App, Channel, Rerun, Settings, Table, Timer};
 use twinlog_proto::{
-    Catalog, Entry, Failure, Message, Op, Outcome, Transaction, content_hash,
+    Alarm, Catalog, Entry, Failure, InputId, Message, Op, Outcome, Totals, Transaction,
     key::Key,
-    packed::{Input, Packed},
-    system::QUARANTINE_CHANNEL,
+    packed::Packed,
+    system::{CHANNELS, DUE, HELD, SystemTable},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::settling::{Settled, Settlements};
 
 /// The committed state, for an invariant to look at.
 pub struct Model {
@@ -19,37 +21,50 @@ pub struct Model {
     pub(crate) tables: Vec<BTreeMap<Bytes, Bytes>>,
     /// Each channel's outputs: transaction, type id and message.
     pub(crate) outputs: Vec<Vec<(u64, u32, Bytes)>>,
-    pub(crate) sources: BTreeMap<String, BTreeMap<u64, Settlement>>,
-    keys: BTreeMap<String, Settlement>,
-    failed_attempts: BTreeMap<(String, u64), u64>,
+    /// The inputs that have committed: type id and message.
+    inputs: Vec<(u32, Bytes)>,
+    pub(crate) settlements: Settlements,
     /// The sum of the hashes of each table's rows.
     pub(crate) digests: Vec<u64>,
-    time: u64,
-    rerun: Option<Rerun>,
+    pub(crate) totals: Totals,
+    pub(crate) rerun: Rerun,
+    pub(crate) reruns: bool,
 }
 
-/// What the log says became of an input.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Settlement {
-    pub txn: u64,
-    pub outcome: Outcome,
-    pub hash: u64,
+/// What a transaction held.
+#[derive(Default)]
+pub struct Applied {
+    /// The outcomes of its inputs.
+    pub outcomes: Vec<Outcome>,
+    /// Its failed attempts.
+    pub failures: Vec<Failure>,
 }
 
 pub(crate) fn row_digest(table: u32, key: &[u8], value: &[u8]) -> u64 {
     xxh3_64_with_seed(value, xxh3_64_with_seed(key, table.into()))
 }
 
+fn decode<M: Message>(bytes: &[u8]) -> M {
+    M::decode(bytes).expect("the message has its type")
+}
+
 impl Model {
+    /// One row.
+    pub fn get<K: Key, V: Message, const S: bool>(&self, table: Table<K, V, S>, key: &K) -> Option<V> {
+        self.table(table.name()).get(&key.to_bytes()[..]).map(|value| decode(value))
+    }
+
     /// The rows of a table, in the order of their keys.
-    pub fn rows<K: Key, V: Message>(&self, table: Table<K, V>) -> impl Iterator<Item = (K, V)> {
-        let rows = &self.tables[self.catalog.table_id(table.name()).expect("the table is declared") as usize];
-        rows.iter().map(|(key, value)| {
-            (
-                K::decode(&mut &key[..]).expect("the key has its type"),
-                V::decode(&value[..]).expect("the row has its type"),
-            )
-        })
+    pub fn rows<K: Key, V: Message, const S: bool>(
+        &self,
+        table: Table<K, V, S>,
+    ) -> impl Iterator<Item = (K, V)> {
+        self.rows_of(table.name())
+    }
+
+    /// The keys and messages of the timers that are set, in the order of the keys.
+    pub fn timers<K: Key, M: Message>(&self, timer: Timer<K, M>) -> impl Iterator<Item = (K, M)> {
+        self.rows_of(timer.name()).map(|(key, alarm): (K, Alarm)| (key, decode(&alarm.payload)))
     }
 
     /// The outputs of type `M` on a channel, in order.
@@ -57,74 +72,124 @@ impl Model {
         let outputs =
             &self.outputs[self.catalog.channel_id(channel.name()).expect("the channel is declared") as usize];
         let wanted = self.catalog.type_id(M::NAME);
-        let of_type = outputs.iter().filter(move |(_, type_id, _)| Some(*type_id) == wanted);
-        of_type.map(|(_, _, payload)| M::decode(&payload[..]).expect("the output has its type"))
+        outputs
+            .iter()
+            .filter(move |(_, type_id, _)| Some(*type_id) == wanted)
+            .map(|(_, _, payload)| decode(payload))
     }
 
-    pub(crate) fn new(app: &Arc<App>, reruns: bool) -> Model {
-        let catalog = app.catalog();
+    /// The inputs of type `M` that have committed, in order and as they arrived.
+    pub fn inputs<M: Message>(&self) -> impl Iterator<Item = M> {
+        let wanted = self.catalog.type_id(M::NAME);
+        self.inputs
+            .iter()
+            .filter(move |(type_id, _)| Some(*type_id) == wanted)
+            .map(|(_, payload)| decode(payload))
+    }
+
+    fn table(&self, name: &str) -> &BTreeMap<Bytes, Bytes> {
+        &self.tables[self.catalog.table_id(name).expect("the table is declared") as usize]
+    }
+
+    fn rows_of<K: Key, V: Message>(&self, name: &str) -> impl Iterator<Item = (K, V)> + use<'_, K, V> {
+        self.table(name)
+            .iter()
+            .map(|(key, value)| (K::decode(&mut &key[..]).expect("the key has its type"), decode(value)))
+    }
+
+    pub(crate) fn system<K: Key, V: Message>(
+        &self,
+        table: SystemTable<K, V>,
+    ) -> impl Iterator<Item = (K, V)> {
+        self.rows_of(table.name)
+    }
+
+    pub(crate) fn is_held(&self, InputId { source, seq }: &InputId) -> bool {
+        self.tables[HELD.id as usize].contains_key(&(source.clone(), *seq).to_bytes()[..])
+    }
+
+    /// The model of a new cluster. With `reruns`, it checks that each input does the same when it is run again.
+    #[doc(hidden)]
+    pub fn new(app: &Arc<App>, settings: &Settings, reruns: bool) -> Model {
+        let rerun = Rerun::new(app.clone(), settings);
+        let catalog = rerun.catalog().clone();
         Model {
             tables: vec![BTreeMap::new(); catalog.tables.len()],
             outputs: vec![Vec::new(); catalog.channels.len()],
+            inputs: Vec::new(),
             digests: vec![0; catalog.tables.len()],
-            sources: BTreeMap::new(),
-            keys: BTreeMap::new(),
-            failed_attempts: BTreeMap::new(),
-            time: 0,
-            rerun: reruns.then(|| Rerun::new(app.clone())),
+            settlements: Settlements::default(),
+            totals: Totals::default(),
+            rerun,
+            reruns,
             catalog,
         }
     }
 
-    /// Adds the next committed entry, and returns the outcomes in it.
-    pub(crate) fn apply(&mut self, entry: &Entry) -> Result<Vec<Outcome>, String> {
+    /// Adds the next committed entry. An error names the promise that it breaks.
+    #[doc(hidden)]
+    pub fn apply(&mut self, entry: &Entry) -> Result<Applied, String> {
         let undecodable = |_| format!("P8: transaction {} cannot be decoded", entry.index);
-        let Transaction { totals, ops } = entry.transaction().map_err(undecodable)?;
-        let Some(totals) = totals else { return Ok(Vec::new()) };
-        if std::mem::replace(&mut self.time, totals.time) > totals.time {
+        let (Transaction { totals, ops }, mut applied) =
+            (entry.transaction().map_err(undecodable)?, Applied::default());
+        let Some(totals) = totals else { return Ok(applied) };
+        if std::mem::replace(&mut self.totals, totals).time > self.totals.time {
             return Err(format!("time goes back in transaction {}", entry.index));
         }
-        self.pass_on(Transaction { totals: Some(totals.clone()), ops: Bytes::new() });
+        self.pass_on(Some(self.totals.clone()), Vec::new());
 
-        let (mut source, mut seq, mut open, mut outcomes) = ("", 0, None, Vec::new());
-        let mut effects = Vec::new();
+        let (mut source, mut seq, mut open, mut effects) = ("", 0, None, Vec::new());
         for op in Op::all(&ops) {
             match op.map_err(undecodable)? {
                 Op::Source { name, first_seq } => (source, seq) = (name, first_seq),
-                Op::Input(input) => open = Some(input),
+                Op::Input(input) => {
+                    self.pass_on(None, std::mem::take(&mut effects));
+                    open = Some(input);
+                }
                 Op::Outcome { outcome, .. } => {
                     let input = open.take().ok_or("an outcome without an input")?;
-                    self.settle(source, seq, input, (entry.index, outcome), &effects)?;
-                    self.pass_on(Transaction { totals: None, ops: std::mem::take(&mut effects).into() });
-                    outcomes.push(outcome);
+                    self.settle(&Settled {
+                        source,
+                        seq,
+                        input,
+                        txn: entry.index,
+                        outcome,
+                        effects: &effects,
+                    })?;
+                    self.inputs.extend(
+                        (outcome == Outcome::Committed)
+                            .then(|| (input.type_id, ops.slice_ref(input.payload))),
+                    );
+                    applied.outcomes.push(outcome);
                     seq += 1;
                 }
                 Op::Failure(failure) => {
-                    let Failure { source, seq, attempt, .. } =
-                        Failure::decode(failure).map_err(|error| error.to_string())?;
-                    self.failed_attempts.insert((source, seq), attempt);
+                    let failure = Failure::decode(failure).map_err(|error| error.to_string())?;
+                    self.settlements.on_failure(&failure)?;
+                    applied.failures.push(failure);
                 }
                 Op::Note(_) => {}
                 effect => {
                     self.take_effect(effect, entry.index, &ops);
-                    if open.is_some() && !matches!(effect, Op::Output { channel: QUARANTINE_CHANNEL, .. }) {
+                    if is_the_applications(effect, open.is_some()) {
                         effect.pack(&mut effects);
                     }
                 }
             }
         }
+        self.pass_on(None, effects);
         match (0..)
             .zip(&self.outputs)
-            .all(|(channel, outputs)| totals.channel_end(channel) == outputs.len() as u64)
+            .all(|(channel, outputs)| self.totals.channel_end(channel) == outputs.len() as u64)
         {
-            true => Ok(outcomes),
+            true => Ok(applied),
             false => Err(format!("P5: transaction {} miscounts a channel's outputs", entry.index)),
         }
     }
 
-    fn pass_on(&mut self, transaction: Transaction) {
-        if let Some(rerun) = &mut self.rerun {
-            rerun.apply(transaction).expect("it has been decoded");
+    fn pass_on(&mut self, totals: Option<Totals>, effects: Vec<u8>) {
+        if self.reruns {
+            self.rerun.apply(Transaction { totals, ops: effects.into() }).expect("it has been decoded");
         }
     }
 
@@ -149,44 +214,13 @@ impl Model {
         let of = |value: Option<&[u8]>| value.map_or(0, |value| row_digest(table, key, value));
         *digest = digest.wrapping_sub(of(old.as_deref())).wrapping_add(of(value));
     }
+}
 
-    fn settle(
-        &mut self,
-        source: &str,
-        seq: u64,
-        input: Input,
-        (txn, outcome): (u64, Outcome),
-        effects: &[u8],
-    ) -> Result<(), String> {
-        let what = || format!("{source}:{seq}, {outcome} in transaction {txn},");
-        if outcome != Outcome::Committed && !effects.is_empty() {
-            return Err(format!("P7: {} left writes or outputs", what()));
-        }
-        let attempt = || 1 + self.failed_attempts.get(&(source.into(), seq)).unwrap_or(&0);
-        if let (Some(rerun), Outcome::Committed | Outcome::Rejected) = (&mut self.rerun, outcome)
-            && rerun
-                .run(source, seq, attempt(), input)
-                .is_some_and(|again| (again.0, &again.1[..]) != (outcome, effects))
-        {
-            return Err(format!("P3: {} does something else when run alone on the state before it", what()));
-        }
-
-        let type_name = self.catalog.types.get(input.type_id as usize).map_or("", String::as_str);
-        let mut settlement = Settlement { txn, outcome, hash: content_hash(type_name, input.payload) };
-        match (self.keys.get(input.key), outcome) {
-            (Some(first), Outcome::Duplicate) => settlement = *first,
-            (Some(_), _) => return Err(format!("P2: {} ran although its key had been used", what())),
-            (None, _) if input.key.is_empty() => {}
-            (None, _) => drop(self.keys.insert(input.key.into(), settlement)),
-        }
-        let settled = self.sources.entry(source.into()).or_default();
-        if settled.insert(seq, settlement).is_some() {
-            return Err(format!("P2: {} was settled before", what()));
-        }
-        if outcome != Outcome::Quarantined && settled.len() - settled.range(seq + 1..).count() != seq as usize
-        {
-            return Err(format!("P4: {} overtook an earlier input", what()));
-        }
-        Ok(())
+/// Whether a handler has made this effect, or can notice it.
+fn is_the_applications(effect: Op, is_in_an_input: bool) -> bool {
+    match effect {
+        Op::Output { channel, .. } => is_in_an_input && channel as usize >= CHANNELS.len(),
+        Op::Delete { table, .. } | Op::Put { table, .. } => is_in_an_input || table >= DUE.id,
+        _ => false,
     }
 }

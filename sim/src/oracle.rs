@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use twinlog_client::{Answer, Output};
-use twinlog_proto::{Entry, Op, Outcome, Piece, Position, packed::Packed};
+use twinlog_engine::Settings;
+use twinlog_proto::{Entry, InputId, Op, Outcome, Piece, Position, packed::Packed};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
     Report, Simulation, count,
-    model::{Model, row_digest},
+    model::{Applied, Model, row_digest},
+    scenario::Scenario,
 };
 
 /// `Err` names the promise that was broken, and how.
@@ -24,12 +26,15 @@ pub(crate) struct Oracle<'a> {
     /// A bit for each data node that has ever synced an entry.
     synced_by: BTreeMap<Position, u8>,
     leaders: BTreeMap<(u64, u64), usize>,
+    /// How many processes each input has taken down since its last failure was recorded.
+    pub deaths: BTreeMap<InputId, u32>,
     pub report: Report,
 }
 
 impl<'a> Oracle<'a> {
-    pub fn new(simulation: &'a Simulation) -> Oracle<'a> {
-        let model = Model::new(&simulation.app, simulation.reruns);
+    pub fn new(simulation: &'a Simulation, scenario: &Scenario) -> Oracle<'a> {
+        let settings = Settings { policy: scenario.policy.clone(), ..Settings::default() };
+        let model = Model::new(&simulation.app, &settings, simulation.reruns);
         Oracle {
             simulation,
             digests: vec![model.digests.clone()],
@@ -37,6 +42,7 @@ impl<'a> Oracle<'a> {
             history: Vec::new(),
             synced_by: BTreeMap::new(),
             leaders: BTreeMap::new(),
+            deaths: BTreeMap::new(),
             report: Report::default(),
         }
     }
@@ -64,7 +70,13 @@ impl<'a> Oracle<'a> {
             }
             None => assert_eq!(entry.index, self.last_txn() + 1, "commits are learnt in order"),
         }
-        let outcomes = self.model.apply(entry)?;
+        let timers_fired = self.model.totals.timers_fired;
+        let Applied { outcomes, failures } = self.model.apply(entry)?;
+        (timers_fired..self.model.totals.timers_fired).for_each(|_| self.reached("timer_fired"));
+        for failure in failures {
+            self.reached(format!("failed_{}", failure.action));
+            self.deaths.remove(&failure.input()).inspect(|_| self.reached("convicted"));
+        }
         for outcome in Outcome::ALL {
             let times = outcomes.iter().filter(|settled| **settled == outcome).count() as u64;
             (times > 0).then(|| *self.report.reached.entry(outcome.name().into()).or_default() += times);
@@ -105,7 +117,7 @@ impl<'a> Oracle<'a> {
     /// A sender has got the answer to an input with this content hash.
     pub fn on_answer(&self, source: &str, hash: u64, answer: &Answer) -> Verdict {
         let Answer { seq, txn, outcome, .. } = *answer;
-        match self.model.sources.get(source).and_then(|settled| settled.get(&seq)) {
+        match self.model.settlements.first.get(source).and_then(|settled| settled.get(&seq)) {
             None => Err(format!(
                 "P3: {source}:{seq} was answered as {outcome}, but no committed transaction has it"
             )),

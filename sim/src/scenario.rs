@@ -1,9 +1,9 @@
 //! What one run does. This is what proptest generates and shrinks.
 
-use std::fmt;
+use std::{fmt, num::NonZero, time::Duration};
 
-use proptest::{collection::vec, prelude::*, sample::select, strategy::Union};
-use twinlog_engine::Action;
+use proptest::{collection::vec, option, prelude::*, sample::select, strategy::Union};
+use twinlog_engine::{Action, Payload, Policy, Rule};
 use twinlog_proto::Member;
 
 /// An input that senders draw on.
@@ -19,7 +19,11 @@ pub(crate) struct Scenario {
     /// Decides every delay and every other small matter of chance.
     pub seed: u64,
     pub layout: Layout,
-    pub on_failure: Action,
+    pub policy: Policy,
+    /// Whether a handler's panic takes the process down.
+    pub panics_abort: bool,
+    /// Whether a few held inputs use up their budget, and engines resume by themselves.
+    pub is_tight: bool,
     pub needs_two_copies: bool,
     /// What [`Fault::Damage`] does in this run, always to the same node, so that a sound copy remains.
     pub damage: Damage,
@@ -85,6 +89,7 @@ pub(crate) enum Fault {
     DiskFull,
     /// The consumer stops until the log that it holds fills a small disk. All nodes restart, and it goes on.
     ConsumerFillsDisk,
+    /// One machine's clock is an hour behind, or a year ahead.
     ClockJump,
     CutClients,
     RestartSender,
@@ -104,7 +109,7 @@ pub(crate) enum Target {
 impl Scenario {
     pub fn strategy(
         inputs: Union<BoxedStrategy<Sample>>,
-        actions: Vec<Action>,
+        policy: Option<Policy>,
     ) -> impl Strategy<Value = Scenario> {
         use {self::Damage::*, Fault::*, Layout::*, Target::*};
         let layout =
@@ -123,12 +128,15 @@ impl Scenario {
         let step = (milliseconds(), fault, target, milliseconds()).no_shrink();
         let step =
             step.prop_map(|(after_ms, fault, target, for_ms)| Step { after_ms, fault, target, for_ms });
-        let setup = (any::<u64>().no_shrink(), layout, select(actions), prop::bool::weighted(0.15), damage);
+        let policy = policy.map_or_else(|| policies().boxed(), |policy| Just(policy).boxed());
+        let setup = (any::<u64>().no_shrink(), layout, policy, [prop::bool::weighted(0.15); 3], damage);
         (vec(step, 0..24), vec(inputs.no_shrink(), 1..60), setup).prop_map(
-            |(steps, samples, (seed, layout, on_failure, two, damage))| Scenario {
+            |(steps, samples, (seed, layout, policy, [two, panics_abort, is_tight], damage))| Scenario {
                 seed,
                 layout,
-                on_failure,
+                policy,
+                panics_abort,
+                is_tight,
                 needs_two_copies: two && layout != One,
                 damage,
                 samples,
@@ -136,6 +144,23 @@ impl Scenario {
             },
         )
     }
+}
+
+fn policies() -> impl Strategy<Value = Policy> {
+    let (action, kind) =
+        (|| select(&Action::ALL[..]), option::weighted(0.3, select(&["panic", "crash", "drill"][..])));
+    let rule = (kind, action(), 1..4u64, select(&[0, 20, 200][..]), [prop::bool::weighted(0.3); 3]);
+    let rule = rule.prop_map(|(kind, action, attempts, delay, [current, reports, is_limited])| Rule {
+        kind: kind.map(String::from),
+        attempts: NonZero::new(attempts),
+        delay: Duration::from_millis(delay),
+        action: Some(action),
+        payload: if current { Payload::Current } else { Payload::Original },
+        report: reports.then(|| "exceptions".into()),
+        at_most: "2/1s".parse().ok().filter(|_| is_limited),
+        ..Rule::default()
+    });
+    (action(), vec(rule, 0..3)).prop_map(|(on_failure, rules)| Policy { on_failure, rules, partitions: 3 })
 }
 
 impl Layout {
@@ -153,7 +178,20 @@ impl Layout {
 impl fmt::Display for Scenario {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let copies = 1 + u8::from(self.needs_two_copies);
-        writeln!(formatter, "  {:?}, on_failure = {}, min_copies = {copies}", self.layout, self.on_failure)?;
+        writeln!(
+            formatter,
+            "  {:?}, on_failure = {}, min_copies = {copies}",
+            self.layout, self.policy.on_failure
+        )?;
+        self.policy.rules.iter().try_for_each(|rule| writeln!(formatter, "  {rule:?}"))?;
+        let quirks = [
+            (self.panics_abort, "a panic aborts the process"),
+            (self.is_tight, "little room for held inputs"),
+        ];
+        quirks
+            .iter()
+            .filter(|(applies, _)| *applies)
+            .try_for_each(|(_, quirk)| writeln!(formatter, "  {quirk}"))?;
         self.samples
             .iter()
             .try_for_each(|sample| writeln!(formatter, "  senders draw on {}", sample.text))?;

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use twinlog_engine::OutsideCall;
 use twinlog_node::{Call, Event, Reply, Ticket};
-use twinlog_proto::{Denial, Health};
+use twinlog_proto::{Denial, Health, system::QUEUES};
 
 use crate::{
     Report, Simulation,
@@ -11,6 +12,7 @@ use crate::{
     faults::Faults,
     machine::{Machine, Part},
     network::Network,
+    operator::Operator,
     oracle::{Oracle, Verdict},
     scenario::{Layout, Scenario},
 };
@@ -19,7 +21,9 @@ use crate::{
 pub(crate) type Time = u64;
 pub(crate) const MS: Time = 1000;
 pub(crate) const TICK: Time = 25 * MS;
-/// After the last fault has healed, all work must be done within this time.
+/// The true time at which every run begins.
+pub(crate) const EPOCH: Time = 1_800_000_000_000 * MS;
+/// After the last fault has healed, work must never stand still for this long.
 const LIVENESS: Time = 60_000 * MS;
 
 /// Something that is going to happen.
@@ -39,6 +43,12 @@ pub(crate) enum Happening {
         node: usize,
         boot: u64,
         part: Part,
+    },
+    /// An engine has work that is due, or an outside call ends.
+    Wake {
+        node: usize,
+        boot: u64,
+        call: Option<OutsideCall>,
     },
     /// A node that is about to crash does, whatever it is doing.
     Crash {
@@ -62,6 +72,7 @@ pub(crate) struct World<'a> {
     pub network: Network,
     pub clients: Clients,
     pub faults: Faults,
+    pub operator: Operator,
     pub oracle: Oracle<'a>,
     agenda: BTreeMap<(Time, u64), Happening>,
     scheduled: u64,
@@ -72,7 +83,7 @@ impl<'a> World<'a> {
         let mut random = fastrand::Rng::with_seed(scenario.seed);
         let (machines, oracle) = (
             scenario.layout.members().into_iter().map(Machine::new).collect::<Vec<_>>(),
-            Oracle::new(simulation),
+            Oracle::new(simulation, scenario),
         );
         World {
             simulation,
@@ -81,6 +92,7 @@ impl<'a> World<'a> {
             network: Network::default(),
             clients: Clients::new(&oracle.model.catalog, &mut random),
             faults: Faults::new(scenario, &mut random),
+            operator: Operator::default(),
             machines,
             oracle,
             random,
@@ -110,7 +122,11 @@ impl<'a> World<'a> {
             |world| world.now > world.clients.send_until.max(world.faults.healed_at),
             "the faults have healed",
         )?;
-        self.run_until(World::is_done, "all work is done")?;
+        let horizon = self.oracle.model.totals.time + 1000 * MS;
+        let have_fired =
+            |world: &World| world.oracle.model.settlements.armed.values().all(|alarm| alarm.due > horizon);
+        self.run_until(|world| world.is_done() && have_fired(world), "all work is done")?;
+        self.oracle.model.check_nothing_vanished(&self.operator.discarded)?;
         self.check_final_state()?;
         Ok(self.oracle.report)
     }
@@ -127,9 +143,13 @@ impl<'a> World<'a> {
     }
 
     pub fn run_until(&mut self, is_so: impl Fn(&World) -> bool, what: &str) -> Verdict {
-        let deadline = self.now + LIVENESS;
+        let mut deadline = self.now + LIVENESS;
         while !is_so(self) {
+            let progress = self.oracle.model.settlements.progress;
             self.run_for(TICK)?;
+            if self.oracle.model.settlements.progress > progress && self.now > self.clients.send_until {
+                deadline = self.now + LIVENESS;
+            }
             if self.now > deadline {
                 return Err(format!("P9: waited in vain until {what}\n{}", self.describe()));
             }
@@ -155,12 +175,14 @@ impl<'a> World<'a> {
             Happening::Run { node, boot, part } if is_current(node, boot) => {
                 return self.run_part(node, part);
             }
+            Happening::Wake { node, boot, call } if is_current(node, boot) => self.wake_engine(node, call),
             Happening::Crash { node, boot } if is_current(node, boot) => self.crash(node),
             Happening::Start { node } => return self.start(node),
             Happening::Reply(ticket, reply) => return self.on_reply(ticket, *reply),
             Happening::Act => {
                 let next = self.now + self.random.u64(..2 * TICK);
                 self.at(next, Happening::Act);
+                self.heal();
                 self.operate();
                 self.act();
             }
@@ -185,17 +207,18 @@ impl<'a> World<'a> {
             && status.is_some_and(|status| status.health() == best)
     }
 
-    fn is_done(world: &World) -> bool {
+    fn is_done(&self) -> bool {
         let has_applied_all = |machine: &Machine| {
             machine.member.witness
                 || machine
                     .status()
                     .and_then(|status| status.log)
-                    .is_some_and(|log| log.applied_txn == world.oracle.last_txn())
+                    .is_some_and(|log| log.applied_txn == self.oracle.last_txn())
         };
-        world.clients.are_done(&world.oracle.model)
-            && world.is_healthy()
-            && world.machines.iter().all(has_applied_all)
+        self.clients.are_done(&self.oracle.model)
+            && self.oracle.model.tables[QUEUES.id as usize].is_empty()
+            && self.is_healthy()
+            && self.machines.iter().all(has_applied_all)
     }
 
     /// Sends a call to a node whose reply nobody waits for.

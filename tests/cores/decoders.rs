@@ -8,11 +8,12 @@ use twinlog::{
     client::core::{Inbox, Outbox, Window},
     prost::Message,
 };
-use twinlog_engine::{Action, Caller, Command, Engine, Limits, Request, Settings};
+use twinlog_engine::{Caller, Command, Engine, Limits, Marks, Request, Settings};
 use twinlog_examples::ledger::{self, Deposit, Transfer};
 use twinlog_node::{Effect, Event, Node};
 use twinlog_proto::{
-    Answers, Delivery, Entry, Inputs, Member, NodeState, Open, PeerFrame, Piece, Standing, Timeline,
+    Answers, Delivery, Entry, Inputs, Load, Member, NodeState, Open, PeerFrame, Piece, Redrive, Standing,
+    Timeline,
 };
 use twinlog_txlog::{Disk, Log, LogJob, LogLimits, MemoryDisk, SnapshotDone, SnapshotFile, SnapshotJob};
 
@@ -75,7 +76,8 @@ fn peer_frames(bytes: &[u8]) {
     for frame in hellos.into_iter().chain(parts(bytes).filter_map(|part| PeerFrame::decode(part).ok())) {
         let from = 2 + frame.from % 2;
         let frame = PeerFrame { from, echo: tokens[from as usize], timeline: 1, ..frame };
-        let mut events: Vec<_> = iter::repeat_with(|| Event::Tick).take(frame.token as usize % 20).collect();
+        let mut events: Vec<_> =
+            iter::repeat_with(|| Event::Tick(Default::default())).take(frame.token as usize % 20).collect();
         events.push(Event::Frame(frame));
         while let Some(event) = events.pop() {
             node.handle(event);
@@ -94,11 +96,8 @@ fn peer_frames(bytes: &[u8]) {
 
 fn engine() -> Engine {
     let limits = Limits { shards: 1, ..Limits::default() };
-    Engine::new(
-        Arc::new(ledger::app()),
-        Settings { node: "a".into(), on_failure: Action::default(), limits },
-        0,
-    )
+    let settings = Settings { limits, ..Settings::default() };
+    Engine::new(Arc::new(ledger::app()), settings, Arc::new(Marks::default()), 0)
 }
 
 fn client_frame(bytes: &[u8]) {
@@ -106,7 +105,8 @@ fn client_frame(bytes: &[u8]) {
     engine.handle(Command::Lead, 0);
     engine.handle(Command::Call(caller, Request::Open(Open::default())), 0);
     for part in parts(bytes) {
-        let types = vec![Deposit::NAME.into(), Transfer::NAME.into(), "other".into()];
+        let types =
+            Vec::from([Deposit::NAME, Transfer::NAME, Load::NAME, Redrive::NAME, "other"].map(String::from));
         let packed =
             Inputs { first_seq: 1, confirmed: 0, types: types.clone(), inputs: part.to_vec().into() };
         let inputs = Inputs::decode(part).map_or(packed, |inputs| Inputs { types, ..inputs });

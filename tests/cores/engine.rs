@@ -1,107 +1,15 @@
 //! The engine's limits, on a clock that the test moves.
 
-use std::{collections::BTreeMap, iter, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, iter, time::Duration};
 
-use twinlog::{App, Message, Outcome, Result, Table, Tx, fail, prost::Message as _, reject};
-use twinlog_engine::{Action, Caller, Command, Engine, EventKind, Limits, Request, Response, Settings};
+use twinlog::{App, Outcome, Result, Table, Tx, fail, prost::Message as _, reject};
+use twinlog_engine::{Caller, Command, Limits, Request, Response};
 use twinlog_examples::ledger::{self, ACCOUNTS, Account, Deposit, Transfer};
 use twinlog_proto::{
-    Denial, DenialKind, Inputs, Op, Open, Seen, StateRequest,
-    key::Key,
-    packed::{Answer, Input, Packed},
-    system::NO_ROOM_FOR_KEY,
+    DenialKind, Op, Open, Seen, StateRequest, key::Key, packed::Packed, system::NO_ROOM_FOR_KEY,
 };
 
-const HOUR: u64 = 3_600_000_000;
-const SENDER: Caller = Caller::Client(1);
-
-/// A leading engine whose every batch commits at once, with one anonymous source open.
-struct Primary {
-    engine: Engine,
-    now: u64,
-    source: String,
-    next_seq: u64,
-    batch_sizes: Vec<usize>,
-    /// What each batch is said to have taken.
-    batch_time: Duration,
-}
-
-impl Primary {
-    fn new(app: App, limits: Limits) -> Primary {
-        let engine = Engine::new(
-            Arc::new(app),
-            Settings { node: "a".into(), on_failure: Action::LogAndContinue, limits },
-            0,
-        );
-        let batch_time = Duration::from_micros(1);
-        let mut primary = Primary {
-            engine,
-            now: HOUR,
-            source: String::new(),
-            next_seq: 1,
-            batch_sizes: Vec::new(),
-            batch_time,
-        };
-        primary.run(Command::Lead);
-        let Some(Ok(Response::Opened(opened))) =
-            primary.run(Command::Call(SENDER, Request::Open(Open::default()))).pop()
-        else {
-            panic!()
-        };
-        Primary { source: opened.name, ..primary }
-    }
-
-    fn run(&mut self, command: Command) -> Vec<std::result::Result<Response, Denial>> {
-        let mut replies = Vec::new();
-        self.batch_sizes.clear();
-        self.engine.handle(command, self.now);
-        loop {
-            let has_worked = self.engine.work(self.now);
-            while let Some(event) = self.engine.poll() {
-                match event.kind {
-                    EventKind::Batch(batch) => {
-                        self.batch_sizes.push(batch.len());
-                        self.engine.handle(Command::Committed(event.txn), self.now);
-                    }
-                    EventKind::Reply(_, reply) => replies.push(reply),
-                    _ => {}
-                }
-            }
-            if !has_worked {
-                return replies;
-            }
-            self.engine.pace(self.batch_time);
-        }
-    }
-
-    /// Sends one frame, and returns each outcome and reason.
-    fn send<M: Message>(&mut self, key: &str, inputs: impl IntoIterator<Item = M>) -> Vec<(Outcome, String)> {
-        let (first_seq, mut packed) = (self.next_seq, Vec::new());
-        for input in inputs {
-            Input { type_id: 0, key, payload: &input.encode_to_vec() }.pack(&mut packed);
-            self.next_seq += 1;
-        }
-        let frame = Inputs {
-            first_seq,
-            confirmed: first_seq - 1,
-            types: vec![M::NAME.into()],
-            inputs: packed.into(),
-        };
-        let mut outcomes = Vec::new();
-        for reply in self.run(Command::Call(SENDER, Request::Inputs(frame))) {
-            let Ok(Response::Answers(answers)) = reply else { panic!("{reply:?}") };
-            outcomes.extend(
-                Answer::all(&answers.answers).flatten().map(|answer| (answer.outcome, answer.reason.into())),
-            );
-        }
-        outcomes
-    }
-
-    fn pass(&mut self, hours: u64) {
-        self.now += hours * HOUR;
-        self.run(Command::Housekeep(0));
-    }
-}
+use crate::primary::Primary;
 
 fn deposit(account: u64, amount: i64) -> Deposit {
     Deposit { account, amount }
@@ -165,6 +73,16 @@ fn large_results_make_no_large_transactions() {
         assert!(*outcome == Outcome::Skipped && reason.starts_with(start), "{outcome} {reason}");
     }
     assert!(answers.len() == 4 && primary.batch_sizes.iter().sum::<usize>() < 50_000);
+
+    let mut test =
+        twinlog::Harness::with_policy(App::new("inflate").on(inflate), twinlog::Action::DeadLetter);
+    assert!(
+        [0, 1]
+            .map(|account| test.send(&deposit(account, 17 << 20)))
+            .iter()
+            .all(|answer| answer.outcome == Outcome::DeadLettered)
+    );
+    assert!(test.failures().iter().all(|failure| failure.encoded_len() < 5000));
 }
 
 #[test]

@@ -2,7 +2,12 @@
 
 mod decoders;
 mod engine;
+mod examples;
+mod handlers;
+mod primary;
+mod rules;
 mod simulator;
+mod takeover;
 
 use twinlog::proptest::{collection::vec, prelude::*};
 

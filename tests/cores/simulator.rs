@@ -6,10 +6,10 @@ use twinlog::{
     App,
     sim::{Report, Simulation, Violation},
 };
-use twinlog_examples::{drill, ledger, simulation::workload};
+use twinlog_examples::{drill, ledger, simulation};
 
 fn simulate(app: App, seed: u64, runs: u64) -> Result<Report, Violation> {
-    workload(Simulation::new(app)).run(seed, runs)
+    simulation::ledger::simulation(app).run(seed, runs)
 }
 
 #[test]
@@ -20,10 +20,18 @@ fn a_seeded_batch_passes_and_reaches_the_rare_paths() {
         rot_log rot_tail rot_snapshot rot_manifest wipe wipe_in_blackout old_copy promote";
     let paths = "failover halted stopped skipped quarantined duplicate cut_tail overwritten rebased mended outdated \
         rejoined snapshot_damaged snapshot_failed state_fetched disk_low disk_filled_by_consumer disk_stalled stopped_by_disk \
-        output_delivered_again reader_left_behind";
+        output_delivered_again reader_left_behind parked dead_lettered redriven load_committed load_rolled_back \
+        aborted convicted failed_retry failed_stop_source failed_stop_partition failed_redrive failed_load";
     for (names, counts) in [(faults, &report.faults), (paths, &report.reached)] {
         names.split_whitespace().for_each(|name| assert!(counts.contains_key(name), "{name} never happened"));
     }
+}
+
+#[test]
+fn the_card_and_order_book_examples_keep_their_invariants() {
+    let cards = simulation::cards::simulation().run(1, 200).unwrap().reached;
+    assert!(["timer_fired", "failed_retry", "parked", "load_committed"].iter().all(|path| cards[*path] > 0));
+    assert!(simulation::book::simulation().run(1, 40).unwrap().reached["committed"] > 0);
 }
 
 #[test]
@@ -43,7 +51,7 @@ fn an_application_without_a_workload_gets_inputs_made_up_for_it() {
 
 #[test]
 fn a_broken_invariant_is_shrunk_and_can_be_replayed() {
-    let simulation = workload(Simulation::new(ledger::app())).invariant(|model| {
+    let simulation = simulation::ledger::simulation(ledger::app()).invariant(|model| {
         model
             .rows(ledger::ACCOUNTS)
             .all(|(_, account)| account.balance < 200)
@@ -88,5 +96,15 @@ mod finds {
         a_failure_that_keeps_its_writes: FailureKeepsWrites,
         retention_that_ignores_a_consumer: TrimPastConsumer,
         a_payload_that_is_not_checked: UncheckedPayload,
+        an_input_that_overtakes_parked_ones: OvertakeParked,
+        a_load_that_commits_in_part: PartialLoad,
+        a_forgotten_strike: ForgetStrike,
+        a_primary_that_trusts_its_own_clock: TrustOwnClock,
+    }
+
+    #[test]
+    fn a_timer_that_fires_twice() {
+        Bug::TimerStaysSet.plant();
+        super::simulation::cards::simulation().run(1, 100).expect_err("the bug went unnoticed");
     }
 }

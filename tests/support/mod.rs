@@ -111,16 +111,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// A drill cluster that is not yet running. `settings` are lines for `twinlog.toml`.
+    /// A drill cluster that is not yet running. `settings` are lines for `twinlog.toml`, and then any tables.
     ///
     /// Unless they say otherwise, a node may be silent for long, so that a busy machine causes no failover.
     pub fn init(flags: &str, settings: &str) -> Cluster {
         let cluster =
             Cluster { folder: tempfile::tempdir().unwrap(), ports: Ports::claim(), nodes: BTreeMap::new() };
-        cluster.run(&format!("init . --app drill --base-port {} {flags}", cluster.ports.base)).ok();
+        let app = if flags.contains("--app") { "" } else { "--app drill" };
+        cluster.run(&format!("init . {app} --base-port {} {flags}", cluster.ports.base)).ok();
+        let (settings, tables) = settings.split_at(settings.find("[[").unwrap_or(settings.len()));
         let patience = if settings.contains("silence_timeout") { "" } else { "silence_timeout = \"1s\"" };
         let text = fs::read_to_string(cluster.path("twinlog.toml")).unwrap().replace("min_copies = 1", "");
-        cluster.write("twinlog.toml", format!("{settings}\n{patience}\n{text}"));
+        cluster.write("twinlog.toml", format!("{settings}\n{patience}\n{text}\n{tables}"));
         cluster
     }
 
@@ -130,6 +132,43 @@ impl Cluster {
         cluster.start_all();
         cluster.wait_for(if cluster.nodes.len() == 1 { "degraded" } else { "protected" });
         cluster
+    }
+
+    /// Kills the primary, and starts it again once the backup has taken over.
+    pub fn fail_over(&mut self) {
+        let (primary, backup) = self.pair();
+        self.kill(&primary);
+        eventually("the backup leads", || (self.status()["primary"] == backup).then_some(()));
+        self.start_node(&primary);
+        self.wait_for("protected");
+    }
+
+    /// Starts again each node that has ended by itself, and returns how many had.
+    pub fn restart_dead_nodes(&mut self) -> usize {
+        let dead: Vec<_> =
+            self.nodes.extract_if(.., |_, child| child.try_wait().unwrap().is_some()).collect();
+        dead.iter().for_each(|(name, _)| self.start_node(name));
+        dead.len()
+    }
+
+    /// Writes a file of transfers, and starts to send it.
+    pub fn start_sending(&self, name: &str, transfers: &[(u64, u64, i64, &str)]) -> Child {
+        let rows = transfers.iter().map(|(from, to, amount, memo)| format!("{from},{to},{amount},{memo}\n"));
+        self.write(name, format!("from,to,amount,memo\n{}", rows.collect::<String>()));
+        self.command(&format!("send {name} --type Transfer --source {name} --timeout 60s --json"))
+            .spawn()
+            .unwrap()
+    }
+
+    /// Sends a file of transfers, and returns its [`Ran::counts`].
+    #[track_caller]
+    pub fn send(&self, name: &str, transfers: &[(u64, u64, i64, &str)]) -> String {
+        Ran::of(self.start_sending(name, transfers)).ok().counts()
+    }
+
+    /// The messages on a channel.
+    pub fn read(&self, channel: &str) -> Vec<Value> {
+        self.run(&format!("read {channel}")).ok().lines().iter().map(|line| line["message"].clone()).collect()
     }
 
     pub fn config(&self) -> Config {

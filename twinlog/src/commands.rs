@@ -2,10 +2,13 @@
 
 mod bench;
 mod init;
+mod load;
 mod log;
 mod node;
 mod operate;
+mod quarantine;
 mod read;
+mod resume;
 mod send;
 mod simulate;
 mod status;
@@ -52,6 +55,8 @@ enum Command {
     Status(status::Status),
     /// Send the rows of a CSV or JSON Lines file, each once
     Send(send::Send),
+    /// Load files, each as a whole or not at all
+    Load(load::Load),
     /// Print a channel's outputs
     Read(read::Read),
     /// Print a table, or one row of it
@@ -59,8 +64,11 @@ enum Command {
     /// Look into the transaction log
     #[command(subcommand)]
     Log(log::Log),
-    /// Restart engines that have stopped on a failure
-    Resume(operate::Resume),
+    /// Restart engines, a partition or a source that a failure has stopped
+    Resume(resume::Resume),
+    /// List, show, redrive or discard quarantined and dead-lettered inputs
+    #[command(subcommand)]
+    Quarantine(quarantine::Quarantine),
     /// Make a node the primary although others may hold later transactions
     Promote(operate::Promote),
     /// List or drop durable consumers
@@ -131,6 +139,8 @@ pub(crate) fn run(Arguments { folder, json, command }: Arguments, program: Progr
             Command::State(state) => state.run(cluster).await,
             Command::Log(log) => log.run(cluster).await,
             Command::Resume(resume) => resume.run(cluster).await,
+            Command::Load(load) => load.run(cluster).await,
+            Command::Quarantine(quarantine) => quarantine.run(cluster).await,
             Command::Promote(promote) => promote.run(cluster).await,
             Command::Consumer(consumer) => consumer.run(cluster).await,
             Command::Bench(bench) => bench.run(cluster).await,

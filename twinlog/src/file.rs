@@ -6,6 +6,7 @@ mod csv;
 mod fields;
 mod json_lines;
 mod number;
+pub(crate) mod repeats;
 mod spool;
 
 use std::{
@@ -17,7 +18,7 @@ use std::{
 use prost_reflect::{DynamicMessage, MessageDescriptor};
 use twinlog_client::Codec;
 
-pub(crate) use fields::Mapping;
+pub use fields::Mapping;
 pub(crate) use spool::Spool;
 
 use crate::{output::plain, program::bad_use};
@@ -45,6 +46,11 @@ type Sink<'a> = &'a mut dyn FnMut(u64, &DynamicMessage) -> Result<(), Flaw>;
 
 pub(crate) fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
+}
+
+/// Finds what is wrong with the flags, whatever the file.
+pub(crate) fn check_mapping(kind: &MessageDescriptor, mapping: &Mapping) -> anyhow::Result<()> {
+    fields::Fields::new(kind, mapping).map(drop).map_err(bad_use)
 }
 
 /// Encodes every data row of a CSV or JSON Lines file as a message of one type.

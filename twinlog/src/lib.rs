@@ -27,14 +27,23 @@
 
 mod commands;
 mod file;
+mod harness;
+pub mod load;
 mod output;
 mod program;
 
 pub use commands::up::NodeProcess;
+pub use harness::Harness;
 pub use program::{Program, main};
 pub use twinlog_client as client;
-pub use twinlog_engine::{Action, App, Channel, Error, Result, Table, Tx, fail, reject};
-pub use twinlog_proto::{Health, Message, NodeStatus, Outcome, Role, key::Key};
+pub use twinlog_engine::{
+    Action, App, CallLimits, Channel, Error, Failed, Lifecycle, Payload, Policy, Remedy, Result, Rule,
+    SortedTable, Table, Timer, Tx, fail, reject, require,
+};
+pub use twinlog_proto::{
+    Cause, Failure, Health, Message, NodeStatus, Outcome, Role,
+    key::{Key, Prefix},
+};
 pub use twinlog_server::Config;
 pub use twinlog_sim as sim;
 pub use {proptest, prost, prost_types};

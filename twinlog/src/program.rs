@@ -13,25 +13,26 @@ use crate::commands::{self, Arguments};
 /// What a binary holds: one application or more, and what goes with them.
 pub struct Program {
     pub(crate) apps: Vec<App>,
-    pub(crate) workload: fn(Simulation) -> Simulation,
+    pub(crate) simulations: Vec<fn() -> Simulation>,
     pub(crate) demo: Option<fn() -> anyhow::Result<()>>,
 }
 
 impl Program {
     /// A program of one application.
     pub fn new(app: App) -> Program {
-        Program { apps: vec![app], workload: |simulation| simulation, demo: None }
+        Program { apps: vec![app], simulations: Vec::new(), demo: None }
     }
 
-    /// Adds another application, which `twinlog.toml` can choose by name. `simulate` runs the last one.
+    /// Adds another application, which `twinlog.toml` can choose by name.
     pub fn app(mut self, app: App) -> Program {
         self.apps.push(app);
         self
     }
 
-    /// Sets the inputs and invariants that `simulate` uses.
-    pub fn workload(self, workload: fn(Simulation) -> Simulation) -> Program {
-        Program { workload, ..self }
+    /// Adds what `simulate` runs for an application. The first is its default. Without any, it makes inputs up.
+    pub fn simulation(mut self, simulation: fn() -> Simulation) -> Program {
+        self.simulations.push(simulation);
+        self
     }
 
     /// Sets what `demo` does.
@@ -40,7 +41,7 @@ impl Program {
     }
 
     pub(crate) fn into_app(self, name: &str) -> anyhow::Result<App> {
-        let names = self.apps.iter().map(App::name).collect::<Vec<_>>().join(" and ");
+        let names = self.apps.iter().map(App::name).collect::<Vec<_>>().join(", ");
         let app = self.apps.into_iter().find(|app| app.name() == name);
         app.ok_or_else(|| bad_use(format!("this program has no application {name}, only {names}")))
     }

@@ -19,7 +19,8 @@ pub(super) struct Init {
     /// The application to run [default: this program's first]
     #[arg(long)]
     app: Option<String>,
-    /// What to do when an input fails: rollback-and-stop, quarantine-and-stop or log-and-continue
+    /// What to do when an input fails: rollback-and-stop, quarantine-and-stop, log-and-continue, dead-letter,
+    /// stop-partition or stop-source
     #[arg(long, value_name = "ACTION", default_value_t)]
     on_failure: Action,
     /// The first of the loopback ports to use
@@ -61,6 +62,10 @@ impl Init {
 #   quarantine-and-stop  The input is set aside, the engine stops, and the backup goes on without it. Until
 #                        you run `resume`, a second bad input halts the cluster.
 #   log-and-continue     The input is answered as skipped, and later ones go on without its effect.
+#   dead-letter          The same, but the input is kept, for `quarantine redrive`.
+#   stop-partition       The input and all later ones of its partition are parked until `resume --partition`.
+#   stop-source          Nothing more is taken from the input's sender until `resume --source`.
+# [[failure_rule]] tables at the end of this file choose by the error, and can retry first.
 on_failure = \"{}\"
 
 # While one data node is down, answers come from one disk. With min_copies = 2 they wait instead.

@@ -1,10 +1,8 @@
 //! `log status` and `log show`
 
-use std::time::{Duration, SystemTime};
-
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use twinlog_client::Codec;
+use twinlog_client::{Codec, time_text};
 use twinlog_proto::{
     Entry, Failure, Op, Source,
     packed::{Packed, Typed},
@@ -105,13 +103,18 @@ fn describe(codec: &Codec, entry: &Entry) -> anyhow::Result<Value> {
         Some(json!({ "table": table.name, "key": Codec::key(table, key), "value": value }))
     };
 
-    let (mut inputs, mut failures, mut notes, mut writes, mut outputs) =
-        (vec![], vec![], vec![], vec![], vec![]);
+    let (mut inputs, mut failures, mut notes, mut writes, mut outputs, mut reports) =
+        (vec![], vec![], vec![], vec![], vec![], vec![]);
     let (mut source, mut seq, mut message) = ("", 0, Typed { type_id: 0, payload: &[] });
     for op in ops {
         match op {
             Op::Source { name, first_seq } => (source, seq) = (name, first_seq),
-            Op::Input(input) => message = Typed { type_id: input.type_id, payload: input.payload },
+            Op::Input(input) => {
+                message = Typed { type_id: input.type_id, payload: input.payload };
+                // What stands between two inputs is a failure's report, or the removal of a timer that has fired.
+                writes.clear();
+                reports.append(&mut outputs);
+            }
             Op::Put { table, key, value } => writes.extend(write(table, key, Some(value))),
             Op::Delete { table, key } => writes.extend(write(table, key, None)),
             Op::Output { channel, message } => {
@@ -134,12 +137,11 @@ fn describe(codec: &Codec, entry: &Entry) -> anyhow::Result<Value> {
             Op::Note(text) => notes.push(text),
         }
     }
-    let time =
-        transaction.totals.as_ref().map(|totals| SystemTime::UNIX_EPOCH + Duration::from_micros(totals.time));
+    let time = transaction.totals.as_ref().map(|totals| time_text(totals.time));
+    reports.append(&mut outputs);
     notes.extend(time.is_none().then_some("a new leader's first entry"));
-    let time = time.map(|time| humantime::format_rfc3339_micros(time).to_string());
     Ok(
-        json!({ "txn": entry.index, "term": entry.term, "time": time, "notes": notes, "inputs": inputs, "failures": failures }),
+        json!({ "txn": entry.index, "term": entry.term, "time": time, "notes": notes, "inputs": inputs, "failures": failures, "reports": reports }),
     )
 }
 

@@ -1,26 +1,13 @@
-//! `resume`, `promote` and `consumer`
+//! `promote` and `consumer`
 
-use std::{collections::BTreeSet, io};
+use std::io;
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
-use twinlog_proto::{
-    Cursor, Held, Role,
-    held::Reason,
-    system::{CURSORS, HELD},
-};
+use twinlog_proto::{Cursor, Role, system::CURSORS};
 
 use super::{Cluster, status::Survey};
 use crate::{output, program::bad_use};
-
-#[derive(clap::Args)]
-pub(super) struct Resume {
-    /// The node whose engine to restart [default: all]
-    node: Option<String>,
-    /// First set aside the input that stopped it
-    #[arg(long)]
-    quarantine: bool,
-}
 
 #[derive(clap::Args)]
 pub(super) struct Promote {
@@ -40,50 +27,6 @@ pub(super) enum Consumer {
         /// The consumer's name
         name: String,
     },
-}
-
-impl Resume {
-    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
-        let only = self.node.as_deref().map(|name| cluster.node(name)).transpose()?.map(|(place, _)| place);
-        let survey = Survey::take(cluster).await;
-        let chosen =
-            || survey.nodes.iter().enumerate().filter(|(place, _)| only.is_none_or(|only| only == *place));
-        ensure!(
-            chosen().any(|(_, (_, status))| status.is_some()),
-            "{} is unreachable",
-            self.node.as_deref().unwrap_or("every node")
-        );
-        let quarantined = if self.quarantine { quarantine_offenders(cluster).await? } else { Vec::new() };
-        let mut resumed = Vec::new();
-        for (place, (node, _)) in
-            chosen().filter(|(_, (_, status))| status.as_ref().is_some_and(|status| status.stop.is_some()))
-        {
-            cluster.client.resume(place).await.with_context(|| format!("cannot resume {}", node.name))?;
-            resumed.push(node.name.as_str());
-        }
-        for offender in quarantined.iter().filter(|_| !cluster.json) {
-            output::line(format_args!("quarantined {}", output::plain(offender)))?;
-        }
-        match resumed.as_slice() {
-            _ if cluster.json => output::line(json!({ "resumed": resumed, "quarantined": quarantined })),
-            [] => output::line("no engine had stopped"),
-            _ => output::line(format_args!("resumed {}", resumed.join(" and "))),
-        }
-    }
-}
-
-/// Returns the inputs that were set aside, as SOURCE:SEQ.
-async fn quarantine_offenders(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
-    let quarantined = async || {
-        let held = cluster.client.table::<(String, u64), Held>(HELD.name).await?.into_iter();
-        let names = held
-            .filter(|(_, held)| held.reason() == Reason::Quarantined)
-            .map(|((source, seq), _)| format!("{source}:{seq}"));
-        anyhow::Ok(names.collect::<BTreeSet<_>>())
-    };
-    let before = quarantined().await?;
-    cluster.client.quarantine_offenders().await?;
-    Ok(quarantined().await?.difference(&before).cloned().collect())
 }
 
 impl Promote {

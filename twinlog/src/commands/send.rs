@@ -1,7 +1,5 @@
 //! `send`
 
-mod repeats;
-
 use std::{
     collections::BTreeMap,
     fs::File,
@@ -20,11 +18,13 @@ use tokio::{
 use twinlog_client::{Answer, Client, Codec, Error, Outcome, Producer, Receipt};
 use twinlog_proto::{Source, system::SOURCES};
 
-use self::repeats::{check_not_renamed, check_same_rows};
 use super::{Cluster, duration, positive};
 use crate::{
     Program,
-    file::{self, Mapping, Spool},
+    file::{
+        self, Mapping, Spool,
+        repeats::{check_not_renamed, check_same_rows},
+    },
     output,
     program::bad_use,
 };

@@ -15,13 +15,25 @@ pub(super) struct Simulate {
     /// The first run's seed [default: a random one]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
+    /// The application, if this program has several
+    #[arg(long)]
+    app: Option<String>,
 }
 
 impl Simulate {
-    pub fn run(self, mut program: Program, json: bool) -> anyhow::Result<()> {
-        let app = program.apps.pop().expect("a program has an application");
+    pub fn run(self, program: Program, json: bool) -> anyhow::Result<()> {
+        let mut simulations = program.simulations.iter().map(|simulation| simulation());
+        let simulation = match simulations
+            .find(|simulation| self.app.as_deref().is_none_or(|app| app == simulation.name()))
+        {
+            Some(simulation) => simulation,
+            None => {
+                let name = self.app.unwrap_or_else(|| program.apps[0].name().into());
+                Simulation::new(program.into_app(&name)?)
+            }
+        };
         let (seed, started) = (self.seed.unwrap_or_else(|| fastrand::u32(..).into()), Instant::now());
-        let report = (program.workload)(Simulation::new(app)).run(seed, self.runs)?;
+        let report = simulation.run(seed, self.runs)?;
         let digest = format!("{:016x}", report.digest);
         if json {
             return output::line(

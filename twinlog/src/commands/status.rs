@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use serde_json::{Map, Value, json};
-use twinlog_proto::{Health, NodeStatus, Outcome, Role};
+use twinlog_client::{Stop, Stopped};
+use twinlog_proto::{Failure, Health, NodeStatus, Outcome, Role};
 use twinlog_server::NodeConfig;
 
-use super::{Cluster, duration, label};
+use super::{Cluster, STATUS_PATIENCE, duration, label};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -23,18 +24,24 @@ pub(super) struct Status {
 /// All nodes' views, taken together.
 pub(super) struct Survey<'a> {
     pub nodes: Vec<(&'a NodeConfig, Option<NodeStatus>)>,
+    /// What failures have stopped. Only `status` asks for it.
+    stops: Vec<(Stopped, Stop)>,
 }
 
 impl Status {
     pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
         let started = Instant::now();
         loop {
-            let survey = Survey::take(cluster).await;
+            let mut survey = Survey::take(cluster).await;
             let health = label(survey.health().as_str_name());
             let awaited = self.wait.as_ref().filter(|awaited| **awaited != health);
             if awaited.is_some() && started.elapsed() < self.timeout {
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 continue;
+            }
+            if let Some(newest) = survey.newest() {
+                let client = cluster.client.clone().with_timeout(STATUS_PATIENCE);
+                survey.stops = client.stops_of(cluster.node(&newest.name)?.0).await.unwrap_or_default();
             }
             if cluster.json { output::line(survey.to_json()) } else { survey.print() }?;
             let Some(awaited) = awaited else { return Ok(()) };
@@ -47,9 +54,19 @@ fn applied(status: &NodeStatus) -> Option<u64> {
     status.log.filter(|_| status.role() != Role::Witness).map(|log| log.applied_txn).filter(|txn| *txn > 0)
 }
 
+/// Adds to an object what it says of the failure that stopped something.
+fn describe(mut object: Value, failure: &Failure) -> Value {
+    (object["source"], object["seq"]) = (json!(failure.source), json!(failure.seq));
+    (object["error"], object["action"]) = (json!(failure.error_text()), json!(failure.action));
+    object
+}
+
 impl<'a> Survey<'a> {
     pub async fn take(cluster: &'a Cluster) -> Survey<'a> {
-        Survey { nodes: cluster.config.nodes.iter().zip(cluster.statuses().await).collect() }
+        Survey {
+            nodes: cluster.config.nodes.iter().zip(cluster.statuses().await).collect(),
+            stops: Vec::new(),
+        }
     }
 
     pub fn reachable(&self) -> impl Iterator<Item = &NodeStatus> {
@@ -108,21 +125,28 @@ impl<'a> Survey<'a> {
                 "url": node.url(),
                 "pid": status.as_ref().map(|status| status.pid),
                 "last_txn": status.as_ref().and_then(applied),
-                "stop": stop.map(|stop| json!({
-                    "source": stop.source, "seq": stop.seq, "error": stop.error_text(), "action": stop.action,
-                })),
+                "stop": stop.map(|stop| describe(json!({}), stop)),
             })
         });
         let counters: Map<_, _> =
             self.counters().map(|(outcome, count)| (outcome.name().into(), count.into())).collect();
         let waiting_for: std::collections::BTreeSet<_> =
             self.reachable().flat_map(|status| &status.waiting_for).collect();
+        let stopped = |name: fn(&Stopped) -> Option<Value>| {
+            Vec::from_iter(
+                self.stops
+                    .iter()
+                    .filter_map(|(what, stop)| Some(describe(name(what)?, stop.failure.as_ref()?))),
+            )
+        };
         json!({
             "health": label(self.health().as_str_name()),
             "primary": self.primary(),
             "last_txn": self.newest().and_then(applied),
             "counters": self.newest().map(|_| counters),
-            "stopped_partitions": [],
+            "stopped_partitions": stopped(|what| if let Stopped::Partition(number) = what { Some(json!({ "partition": number })) } else { None }),
+            "stopped_sources": stopped(|what| if let Stopped::Source(name) = what { Some(json!({ "name": name })) } else { None }),
+            "offenders": stopped(|what| matches!(what, Stopped::Input(..)).then(|| json!({}))),
             "nodes": nodes.collect::<Vec<_>>(),
             "waiting_for": waiting_for,
             "problems": self.problems(),
@@ -156,6 +180,26 @@ impl<'a> Survey<'a> {
         lines.into_iter().try_for_each(|line| output::line(format_args!("\n{}", output::plain(&line))))
     }
 
+    fn advise_on(&self, stopped: &Stopped, failure: &Failure) -> Option<String> {
+        let (input, error) = (failure.input(), failure.error_text());
+        let (what, flag) = match stopped {
+            Stopped::Partition(number) => (format!("partition {number}"), format!("--partition {number}")),
+            Stopped::Source(name) => (format!("source {name}"), format!("--source {}", quoted(name))),
+            Stopped::Input(name, _) => {
+                let has_stopped_more = self.stops.iter().any(|(other, _)| *other == Stopped::source_of(name))
+                    || self
+                        .reachable()
+                        .any(|status| status.stop.as_ref().is_some_and(|stop| stop.input() == input));
+                let advice = "It runs when its sender sends it again, or `resume --quarantine` sets it aside";
+                return (!has_stopped_more && failure.action != "retry")
+                    .then(|| format!("{input} has failed: {error}. {advice}."));
+            }
+        };
+        Some(format!(
+            "{what} stopped on {input}: {error}. `resume {flag}` tries it again; with --quarantine, that sets it aside."
+        ))
+    }
+
     /// What is wrong, each with the command that mends it.
     fn problems(&self) -> Vec<String> {
         let mut problems = Vec::new();
@@ -168,7 +212,7 @@ impl<'a> Survey<'a> {
                 continue;
             };
             if let Some(stop) = &status.stop {
-                let offender = format!("{}:{}", stop.source, stop.seq);
+                let offender = stop.input();
                 problems.push(format!(
                     "{name} stopped on {offender} ({}): {}. Restart it with `resume {name}`.",
                     stop.action,
@@ -177,6 +221,9 @@ impl<'a> Survey<'a> {
             }
             problems.extend(status.problems.iter().map(|problem| format!("{problem}.")));
         }
+        problems.extend(
+            self.stops.iter().filter_map(|(what, stop)| self.advise_on(what, stop.failure.as_ref()?)),
+        );
         let has_offender = self
             .reachable()
             .filter_map(|status| status.stop.as_ref())
@@ -199,5 +246,13 @@ impl<'a> Survey<'a> {
             _ => {}
         }
         problems
+    }
+}
+
+/// A name as a shell would have it.
+fn quoted(name: &str) -> String {
+    match name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter)) {
+        true => name.into(),
+        false => format!("'{}'", name.replace('\'', r"'\''")),
     }
 }

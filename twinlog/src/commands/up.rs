@@ -56,7 +56,7 @@ impl NodeProcess {
 }
 
 pub(super) async fn run(config: &Config, program: Program) -> anyhow::Result<()> {
-    program.into_app(&config.app)?;
+    config.check_rules(&program.into_app(&config.app)?)?;
     for address in config.nodes.iter().flat_map(|node| [node.listen, node.peer]) {
         TcpListener::bind(address)
             .with_context(|| format!("cannot listen on {address}; is the cluster up already?"))?;

@@ -7,19 +7,19 @@ use super::{number, quoted};
 
 /// The flags that say how a file's columns become fields.
 #[derive(clap::Args, Default)]
-pub(crate) struct Mapping {
+pub struct Mapping {
     /// Fill a field from a column of another name
     #[arg(long, value_name = "FIELD=COLUMN", value_parser = assignment)]
-    map: Vec<(String, String)>,
+    pub map: Vec<(String, String)>,
     /// Multiply a field by 10 to the power of N, exactly: with amount=2, 3372.70 becomes 337270
     #[arg(long, value_name = "FIELD=N", value_parser = assignment)]
-    scale: Vec<(String, String)>,
+    pub scale: Vec<(String, String)>,
     /// Give a field this value where the file has no column for it
     #[arg(long, value_name = "FIELD=VALUE", value_parser = assignment)]
-    set: Vec<(String, String)>,
+    pub set: Vec<(String, String)>,
     /// The decimal mark, where the numbers leave it in doubt: . or ,
     #[arg(long, value_name = "MARK", value_parser = [".", ","], hide_possible_values = true)]
-    decimal: Option<String>,
+    pub decimal: Option<String>,
 }
 
 fn assignment(text: &str) -> Result<(String, String), String> {

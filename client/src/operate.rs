@@ -1,0 +1,85 @@
+//! What an operator does about failures.
+
+use twinlog_proto::{
+    Held, InputId, InputIds, Nothing, Operation, Redrive, Stop,
+    key::Key,
+    operation::Kind,
+    system::{HELD, STOPS, Stopped},
+};
+
+use crate::{Answer, Client, Result};
+
+/// So many inputs are discarded by one call.
+const DISCARDS_MAX: usize = 10_000;
+
+impl Client {
+    /// The partitions, sources and inputs that failures have stopped.
+    pub async fn stops(&self) -> Result<Vec<(Stopped, Stop)>> {
+        self.table(STOPS.name).await
+    }
+
+    /// Like [`stops`](Self::stops), from one node's own copy, which may lag.
+    pub async fn stops_of(&self, node: usize) -> Result<Vec<(Stopped, Stop)>> {
+        self.rows_of(node, STOPS.name, None).await?.decode()
+    }
+
+    /// Every held input: offenders, and those that are parked, quarantined or dead-lettered.
+    pub async fn held(&self) -> Result<Vec<Held>> {
+        let rows = self.table::<(String, u64), Held>(HELD.name).await?;
+        Ok(rows.into_iter().map(|(_, held)| held).collect())
+    }
+
+    /// One held input.
+    pub async fn held_input(&self, input: &InputId) -> Result<Option<Held>> {
+        self.get(HELD.name, &(input.source.clone(), input.seq)).await
+    }
+
+    /// Quarantines every input that has stopped an engine and is not settled.
+    pub async fn quarantine_offenders(&self) -> Result<()> {
+        self.operate(Kind::QuarantineOffenders(Nothing {}), false).await
+    }
+
+    /// Runs a stopped partition's inputs, in order. With `quarantine`, its offender is set aside first.
+    pub async fn resume_partition(&self, partition: u64, quarantine: bool) -> Result<()> {
+        self.operate(Kind::ResumePartition(partition), quarantine).await
+    }
+
+    /// Takes inputs from a stopped source again. With `quarantine`, its offender is set aside first.
+    pub async fn resume_source(&self, source: &str, quarantine: bool) -> Result<()> {
+        self.operate(Kind::ResumeSource(source.into()), quarantine).await
+    }
+
+    /// Forgets quarantined or dead-lettered inputs. Any other is left alone.
+    pub async fn discard(&self, inputs: &[InputId]) -> Result<()> {
+        for inputs in inputs.chunks(DISCARDS_MAX) {
+            self.operate(Kind::Discard(InputIds { inputs: inputs.into() }), false).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives quarantined or dead-lettered inputs one more attempt each, in order, and returns their answers.
+    ///
+    /// One that fails again stays where it was. One that is no longer there is a
+    /// [`Duplicate`](crate::Outcome::Duplicate), and one that never existed is refused.
+    pub async fn redrive(&self, inputs: &[InputId]) -> Result<Vec<Answer>> {
+        let (producer, mut receipts) = (self.anonymous_producer().await?, Vec::new());
+        for InputId { source, seq } in inputs {
+            receipts.push(producer.send(&Redrive { source: source.clone(), seq: *seq }).await?);
+        }
+        let mut answers = Vec::new();
+        for receipt in receipts {
+            answers.push(receipt.await?);
+        }
+        producer.close().await?;
+        Ok(answers)
+    }
+
+    async fn operate(&self, kind: Kind, quarantine: bool) -> Result<()> {
+        // If the call has to be repeated after a failover, it must not touch what has failed since.
+        let as_of = self.rows(STOPS.name, Some(Stopped::Partition(0).to_bytes())).await?.txn;
+        let operation = Operation { as_of, quarantine, kind: Some(kind) };
+        self.on_primary(operation, |mut rpc, request| async move { rpc.operate(request).await })
+            .await
+            .map(drop)
+    }
+}

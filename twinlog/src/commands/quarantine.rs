@@ -1,0 +1,149 @@
+//! `quarantine`
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+use twinlog_client::{Codec, Held, InputId, Outcome, Reason};
+
+use super::{Cluster, label};
+use crate::{output, program::bad_use};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Quarantine {
+    /// List the quarantined and dead-lettered inputs, the oldest first
+    List {
+        /// List the parked inputs and the offenders instead
+        #[arg(long)]
+        waiting: bool,
+        #[arg(long, hide = true)]
+        all: bool,
+    },
+    /// Show held inputs in full
+    Show(Choice),
+    /// Give inputs one more attempt, and wait for their outcomes. One that fails again stays
+    Redrive(Choice),
+    /// Forget inputs. The log keeps their failures for as long as it keeps anything
+    Discard(Choice),
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub(super) struct Choice {
+    /// Inputs, each as SOURCE:SEQ
+    #[arg(value_name = "ID")]
+    ids: Vec<InputId>,
+    /// All quarantined and dead-lettered inputs
+    #[arg(long)]
+    all: bool,
+}
+
+impl Quarantine {
+    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
+        let codec = &cluster.client.codec().await?;
+        match self {
+            Quarantine::List { waiting, .. } => {
+                let rows: Vec<_> =
+                    list(cluster, waiting).await?.iter().map(|held| describe(codec, held)).collect();
+                print(cluster, ["id", "reason", "type", "attempt", "error"], &rows)
+            }
+            Quarantine::Show(choice) => {
+                choice.held(cluster).await?.iter().try_for_each(|held| match describe(codec, held) {
+                    held if cluster.json => output::line(held),
+                    held => output::line(serde_json::to_string_pretty(&held)?),
+                })
+            }
+            Quarantine::Redrive(Choice { ids, all: false }) => redrive(cluster, codec, &ids).await,
+            Quarantine::Redrive(all) => redrive(cluster, codec, &ids_of(&all.held(cluster).await?)).await,
+            Quarantine::Discard(choice) => discard(cluster, &choice.held(cluster).await?).await,
+        }
+    }
+}
+
+impl Choice {
+    async fn held(self, cluster: &Cluster) -> anyhow::Result<Vec<Held>> {
+        let mut held = if self.all { list(cluster, false).await? } else { Vec::new() };
+        for id in &self.ids {
+            let row = cluster.client.held_input(id).await?;
+            held.push(row.ok_or_else(|| {
+                bad_use(output::plain(&format!("{id} is not held; see `quarantine list`")))
+            })?);
+        }
+        Ok(held)
+    }
+}
+
+fn is_set_aside(held: &Held) -> bool {
+    matches!(held.reason(), Reason::Quarantined | Reason::DeadLettered)
+}
+
+fn ids_of(held: &[Held]) -> Vec<InputId> {
+    held.iter().filter_map(|held| Some(held.failure.as_ref()?.input())).collect()
+}
+
+async fn list(cluster: &Cluster, waiting: bool) -> anyhow::Result<Vec<Held>> {
+    let mut held = cluster.client.held().await?;
+    held.retain(|held| is_set_aside(held) != waiting);
+    held.sort_by_key(|held| (held.partition, held.position, held.txn));
+    Ok(held)
+}
+
+fn describe(codec: &Codec, held: &Held) -> Value {
+    let failure = held.failure.clone().unwrap_or_default();
+    let mut row = json!({
+        "id": failure.input().to_string(),
+        "reason": label(held.reason().as_str_name()),
+        "txn": held.txn,
+        "partition": Some(held.partition).filter(|partition| *partition > 0),
+    });
+    if let (Some(row), Value::Object(failure)) = (row.as_object_mut(), codec.failure(&failure)) {
+        row.extend(failure);
+    }
+    row
+}
+
+fn print<const N: usize>(cluster: &Cluster, fields: [&str; N], rows: &[Value]) -> anyhow::Result<()> {
+    match cluster.json {
+        true => rows.iter().try_for_each(output::line),
+        false if rows.is_empty() => {
+            eprintln!("there are no such inputs");
+            Ok(())
+        }
+        false => output::json_table(fields, rows),
+    }
+}
+
+async fn redrive(cluster: &Cluster, codec: &Codec, ids: &[InputId]) -> anyhow::Result<()> {
+    let answers = cluster.client.redrive(ids).await?;
+    let rows = ids.iter().zip(&answers).map(|(id, answer)| {
+        json!({
+            "id": id.to_string(),
+            "outcome": answer.outcome.name(),
+            "txn": answer.txn,
+            "reply": answer.raw_reply().map(|reply| codec.typed(reply)),
+            "reason": Some(answer.reason()).filter(|reason| !reason.is_empty()),
+        })
+    });
+    print(cluster, ["id", "outcome", "txn", "reason"], &rows.collect::<Vec<_>>())?;
+    if let Some(unknown) = answers.iter().find(|answer| answer.outcome == Outcome::Refused) {
+        return Err(bad_use(output::plain(unknown.reason())));
+    }
+    let failed = answers
+        .iter()
+        .filter(|answer| matches!(answer.outcome, Outcome::Quarantined | Outcome::DeadLettered));
+    let failed = failed.count();
+    ensure!(failed == 0, "{failed} of {} failed again, and are still held", ids.len());
+    Ok(())
+}
+
+async fn discard(cluster: &Cluster, held: &[Held]) -> anyhow::Result<()> {
+    let ids = ids_of(held);
+    if let Some((id, _)) = ids.iter().zip(held).find(|(_, held)| !is_set_aside(held)) {
+        let advice = "has not been set aside. To do that, use `resume` with --quarantine";
+        return Err(bad_use(output::plain(&format!("{id} {advice}"))));
+    }
+    cluster.client.discard(&ids).await?;
+    print(
+        cluster,
+        ["discarded"],
+        &Vec::from_iter(ids.iter().map(|id| json!({ "discarded": id.to_string() }))),
+    )
+}

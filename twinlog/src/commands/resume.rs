@@ -1,0 +1,103 @@
+//! `resume`
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use twinlog_client::{Stop, Stopped};
+
+use super::{Cluster, status::Survey};
+use crate::{output, program::bad_use};
+
+#[derive(clap::Args)]
+pub(super) struct Resume {
+    /// The node whose engine to restart [default: all]
+    #[arg(group = "what")]
+    node: Option<String>,
+    /// Run this stopped partition's inputs, in order
+    #[arg(long, value_name = "N", group = "what")]
+    partition: Option<u64>,
+    /// Take inputs from this stopped source again. All HTTP senders are the source http
+    #[arg(long, value_name = "S", group = "what")]
+    source: Option<String>,
+    /// First set aside the input that caused the stop
+    #[arg(long)]
+    quarantine: bool,
+}
+
+impl Resume {
+    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
+        let stopped =
+            self.partition.map(Stopped::Partition).or(self.source.as_deref().map(Stopped::source_of));
+        let (resumed, quarantined) = match stopped {
+            Some(stopped) => self.resume_part(cluster, stopped).await?,
+            None => self.resume_engines(cluster).await?,
+        };
+        if cluster.json {
+            return output::line(json!({ "resumed": resumed, "quarantined": quarantined }));
+        }
+        quarantined
+            .iter()
+            .try_for_each(|input| output::line(format_args!("quarantined {}", output::plain(input))))?;
+        match resumed.as_slice() {
+            [] => output::line("it had not stopped; `status` shows what has"),
+            _ => output::line(format_args!("resumed {}", output::plain(&resumed.join(" and ")))),
+        }
+    }
+
+    /// Returns what was resumed, and the inputs that were set aside.
+    async fn resume_part(
+        &self,
+        cluster: &Cluster,
+        stopped: Stopped,
+    ) -> anyhow::Result<(Vec<String>, Vec<String>)> {
+        let (client, stops) = (&cluster.client, cluster.client.stops().await?);
+        let name = match &stopped {
+            Stopped::Partition(number) => {
+                let count = client.codec().await?.catalog().partitions;
+                if !(1..=count).contains(number) {
+                    return Err(bad_use(format!("the partitions are 1 to {count}")));
+                }
+                client.resume_partition(*number, self.quarantine).await?;
+                format!("partition {number}")
+            }
+            Stopped::Source(name) | Stopped::Input(name, _) => {
+                client.resume_source(name, self.quarantine).await?;
+                format!("source {name}")
+            }
+        };
+        let stop = stops.iter().find(|(what, _)| *what == stopped).map(|(_, stop)| stop);
+        Ok((
+            Vec::from_iter(stop.map(|_| name)),
+            Vec::from_iter(stop.filter(|_| self.quarantine).map(offender)),
+        ))
+    }
+
+    async fn resume_engines(&self, cluster: &Cluster) -> anyhow::Result<(Vec<String>, Vec<String>)> {
+        let only = self.node.as_deref().map(|name| cluster.node(name)).transpose()?.map(|(place, _)| place);
+        let (survey, client) = (Survey::take(cluster).await, &cluster.client);
+        let chosen =
+            || survey.nodes.iter().enumerate().filter(|(place, _)| only.is_none_or(|only| only == *place));
+        let who = self.node.as_deref().unwrap_or("every node");
+        ensure!(chosen().any(|(_, (_, status))| status.is_some()), "{who} is unreachable");
+        let (mut resumed, mut quarantined) = (Vec::new(), Vec::new());
+        if self.quarantine {
+            let before = client.stops().await?;
+            client.quarantine_offenders().await?;
+            let after = client.stops().await?;
+            let gone = before.iter().filter(|(what, _)| {
+                matches!(what, Stopped::Input(..)) && after.iter().all(|left| left.0 != *what)
+            });
+            quarantined.extend(gone.map(|(_, stop)| offender(stop)));
+        }
+        for (place, (node, status)) in chosen() {
+            if status.as_ref().is_some_and(|status| status.stop.is_some()) {
+                client.resume(place).await.with_context(|| format!("cannot resume {}", node.name))?;
+                resumed.push(node.name.clone());
+            }
+        }
+        Ok((resumed, quarantined))
+    }
+}
+
+fn offender(stop: &Stop) -> String {
+    stop.failure.clone().unwrap_or_default().input().to_string()
+}
