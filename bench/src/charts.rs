@@ -16,7 +16,7 @@ pub fn latency(path: &Path, curves: &[Curve]) -> Result<()> {
     area.fill(&WHITE)?;
     let mut builder = ChartBuilder::on(&area);
     builder.margin(20).x_label_area_size(40).y_label_area_size(50);
-    let mut chart = builder.build_cartesian_2d((500.0..2e6).log_scale(), (0.2..200.0).log_scale())?;
+    let mut chart = builder.build_cartesian_2d((500.0..2e6).log_scale(), (0.2..1e3).log_scale())?;
     let mut mesh = chart.configure_mesh();
     mesh.max_light_lines(0).x_label_formatter(&|rate| format!("{rate:.0}"));
     mesh.x_desc("transfers a second, at a fixed rate").y_desc("median latency, ms").draw()?;
@@ -50,11 +50,12 @@ pub fn failover(path: &Path, Timeline { fault, measured }: &Timeline) -> Result<
     let mut chart = builder
         .margin(20)
         .x_label_area_size(40)
-        .y_label_area_size(50)
+        .y_label_area_size(60)
         .build_cartesian_2d(-30.0..60.0, 0.0..total.max(1.0))?;
     chart
         .configure_mesh()
         .max_light_lines(0)
+        .y_label_formatter(&|count| format!("{count:.0}"))
         .x_desc("ms after kill -9 of the primary")
         .y_desc("transfers answered")
         .draw()?;
