@@ -20,10 +20,32 @@ use crate::{
 const NOBODY: u32 = 65_534;
 
 const SCHEMA: &str = "
-    CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint NOT NULL) WITH (fillfactor = 50);
+    CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint NOT NULL) WITH (fillfactor = 20);
     CREATE TABLE postings (id bigint PRIMARY KEY, payer bigint, payee bigint, amount bigint);
     CREATE FUNCTION transfer(ids bigint[], payers bigint[], payees bigint[], amounts bigint[]) RETURNS void AS $$
+    DECLARE covered boolean;
     BEGIN
+        -- Set by set if every payer covers all its debits. Row by row otherwise, or if that is faster.
+        IF cardinality(ids) >= 16 THEN
+            BEGIN
+                INSERT INTO postings SELECT unnest(ids), unnest(payers), unnest(payees), unnest(amounts);
+                -- Concurrent batches would deadlock on the accounts that they share.
+                PERFORM pg_advisory_xact_lock(0);
+                WITH moves AS (
+                    SELECT unnest(payers) AS id, unnest(amounts) AS debit, 0 AS credit
+                    UNION ALL SELECT unnest(payees), 0, unnest(amounts)
+                ), sums AS (
+                    SELECT id, sum(debit) AS debit, sum(credit) AS credit FROM moves GROUP BY id
+                ), updated AS (
+                    UPDATE accounts SET balance = balance - debit + credit FROM sums
+                    WHERE accounts.id = sums.id AND balance >= debit RETURNING 1
+                ) SELECT (SELECT count(*) FROM updated) = (SELECT count(*) FROM sums) INTO covered;
+                IF covered THEN RETURN; END IF;
+                RAISE 'not covered';
+            EXCEPTION WHEN raise_exception THEN NULL;
+            END;
+        END IF;
+        PERFORM pg_advisory_xact_lock(0);
         FOR i IN 1 .. cardinality(ids) LOOP
             UPDATE accounts SET balance = balance - amounts[i] WHERE id = payers[i] AND balance >= amounts[i];
             IF FOUND THEN
@@ -47,9 +69,12 @@ async fn connect(port: u16) -> Result<Client> {
 
 impl Peer for Postgres {
     const NAME: &str = "PostgreSQL";
-    // Concurrent batches would deadlock on the accounts that they share.
-    const SHAPES: &[Shape] =
-        &[Shape { lanes: 1, batch: 250 }, Shape { lanes: 1, batch: 1000 }, Shape { lanes: 1, batch: 4000 }];
+    const SHAPES: &[Shape] = &[
+        Shape { lanes: 1, batch: 4000 },
+        Shape { lanes: 1, batch: 64_000 },
+        Shape { lanes: 2, batch: 16_000 },
+        Shape { lanes: 2, batch: 64_000 },
+    ];
     type Lane = (Client, Statement);
 
     async fn start(options: &Options, accounts: u64) -> Result<Postgres> {
@@ -64,6 +89,7 @@ impl Peer for Postgres {
         };
         site.run(command(&site, "initdb", "-D primary -U postgres -A trust")?)?;
         let settings = "listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nshared_buffers = 1GB\nmax_wal_size = 8GB\n\
+            work_mem = 64MB\njit = off\nplan_cache_mode = force_generic_plan\n\
             fsync = on\nsynchronous_commit = on\nsynchronous_standby_names = '*'\n";
         fs::write(site.folder.path().join("primary/postgresql.auto.conf"), settings)?;
         site.servers.push(command(&site, "postgres", &format!("-D primary -p {port}"))?.spawn()?);
