@@ -2,16 +2,18 @@
 
 mod charts;
 mod load;
+mod melin;
 mod nats;
 mod ours;
 mod postgres;
 mod site;
+mod tigerbeetle;
 mod valkey;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use crate::{
     load::{Books, Load, Measured, Peer, Shape},
@@ -32,6 +34,18 @@ struct Options {
     /// The folder with the peers' programs
     #[arg(long)]
     peers: PathBuf,
+    /// A TigerBeetle program, to compare with too
+    #[arg(long, value_name = "PATH", required_if_eq("only", "tigerbeetle"))]
+    tigerbeetle: Option<PathBuf>,
+    /// A folder with melin-server and melin-bench, to compare with too
+    #[arg(long, value_name = "PATH", required_if_eq("only", "melin"))]
+    melin: Option<PathBuf>,
+    /// End by running twinlog flat out for this long, and fail on any failover
+    #[arg(long, value_name = "MINUTES", default_value_t = 0.0, required_if_eq("only", "soak"))]
+    soak: f64,
+    /// Run only these parts
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    only: Vec<Part>,
     /// Where to put the charts
     #[arg(long, default_value = "target")]
     charts: PathBuf,
@@ -41,6 +55,19 @@ struct Options {
     /// The first of 20 free loopback ports
     #[arg(long, default_value_t = 7500)]
     base_port: u16,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Twinlog,
+    Valkey,
+    Postgres,
+    Nats,
+    Tigerbeetle,
+    Melin,
+    /// What twinlog is not compared on: large states and failovers
+    Alone,
+    Soak,
 }
 
 /// One system's latency at each rate.
@@ -53,6 +80,8 @@ struct Curve {
 async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
     let (peer, mut books) = (P::start(options, ACCOUNTS).await?, Books::new(ACCOUNTS));
     let load = |shape, rate, share| Load { shape, rate, seconds: options.seconds * share };
+    // This goes first, since a replica may still be applying a heavy load after it has been answered.
+    let alone = load(Shape { lanes: 1, batch: 1 }, None, 0.5).run(&peer, &mut books).await?;
     let mut best = (0.0, P::SHAPES[0]);
     for shape in P::SHAPES {
         let trial = load(*shape, None, 0.5).run(&peer, &mut books).await?;
@@ -60,7 +89,6 @@ async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
     }
     let shape = best.1;
     let most = load(shape, None, 1.0).run(&peer, &mut books).await?.per_second;
-    let alone = load(Shape { lanes: 1, batch: 1 }, None, 0.5).run(&peer, &mut books).await?;
     let mut points = Vec::new();
     for share in [0.02, 0.1, 0.3, 0.5, 0.75] {
         points.push(load(shape, Some(most * share), 0.5).run(&peer, &mut books).await?);
@@ -73,17 +101,35 @@ async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let options = Options::parse();
-    println!(
-        "| system | transfers a second | one in flight, p50 | best batching |\n| --- | --- | --- | --- |"
-    );
-    let curves = [
-        compare::<Twinlog>(&options).await?,
-        compare::<valkey::Valkey>(&options).await?,
-        compare::<postgres::Postgres>(&options).await?,
-        compare::<nats::Nats>(&options).await?,
-    ];
-    charts::latency(&options.charts.join("latency.svg"), &curves)?;
-    println!("\n| twinlog | result |\n| --- | --- |");
-    let timeline = ours::measure_alone(&options).await?;
-    charts::failover(&options.charts.join("failover.svg"), &timeline)
+    let wanted = |part: &Part| options.only.is_empty() || options.only.contains(part);
+    if Part::value_variants().iter().any(|part| wanted(part) && !matches!(part, Part::Alone | Part::Soak)) {
+        println!(
+            "| system | transfers a second | one in flight, p50 | best batching |\n| --- | --- | --- | --- |"
+        );
+    }
+    let mut curves = Vec::new();
+    for part in Part::value_variants().iter().filter(|part| wanted(part)) {
+        match (part, &options.tigerbeetle, &options.melin) {
+            (Part::Twinlog, ..) => curves.push(compare::<Twinlog>(&options).await?),
+            (Part::Valkey, ..) => curves.push(compare::<valkey::Valkey>(&options).await?),
+            (Part::Postgres, ..) => curves.push(compare::<postgres::Postgres>(&options).await?),
+            (Part::Nats, ..) => curves.push(compare::<nats::Nats>(&options).await?),
+            (Part::Tigerbeetle, Some(program), _) => tigerbeetle::compare(&options, program)?,
+            (Part::Melin, _, Some(folder)) => melin::compare(&options, folder).await?,
+            _ => {}
+        }
+    }
+    if !curves.is_empty() {
+        charts::latency(&options.charts.join("latency.svg"), &curves)?;
+    }
+    if wanted(&Part::Alone) || options.soak > 0.0 {
+        println!("\n| twinlog | result |\n| --- | --- |");
+    }
+    if wanted(&Part::Alone) {
+        charts::failover(&options.charts.join("failover.svg"), &ours::measure_alone(&options).await?)?;
+    }
+    if options.soak > 0.0 {
+        ours::soak(&options).await?;
+    }
+    Ok(())
 }

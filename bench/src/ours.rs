@@ -192,3 +192,22 @@ pub async fn measure_alone(options: &Options) -> Result<Timeline> {
     twinlog.audit(&books).await?;
     Ok(timeline)
 }
+
+/// Runs flat out with no fault dealt, so any failover is a false alarm.
+pub async fn soak(options: &Options) -> Result<()> {
+    let (twinlog, mut books) = (Twinlog::start(options, ACCOUNTS).await?, Books::new(ACCOUNTS));
+    // Every election raises the term, so none can hide between two looks.
+    let term = async || {
+        let statuses = twinlog.client.statuses().await.into_iter().flatten();
+        statuses.filter_map(|status| Some(status.log?.term)).max().context("no node answers")
+    };
+    let first = term().await?;
+    // Only full batches are sent, so the list of answers grows by less than 1 MB a minute.
+    let load = Load { shape: Twinlog::SHAPES[0], rate: None, seconds: options.soak * 60.0 };
+    let most = load.run(&twinlog, &mut books).await?.per_second;
+    let failovers = term().await? - first;
+    println!("| flat out for {} minutes | {most:.0} a second, {failovers} failovers |", options.soak);
+    twinlog.audit(&books).await?;
+    ensure!(failovers == 0, "the primary was replaced with no fault");
+    Ok(())
+}

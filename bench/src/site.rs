@@ -5,6 +5,7 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::Path,
     process::{Child, Command},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -40,11 +41,34 @@ impl Site {
         Ok(())
     }
 
+    /// Runs a peer's own client, which would wait for ever for a server that has ended.
+    pub fn drive(&mut self, mut client: Command) -> Result<()> {
+        self.servers.push(client.spawn()?);
+        loop {
+            for server in 0..self.servers.len() {
+                if let Some(status) = self.servers[server].try_wait()? {
+                    self.servers.remove(server).wait()?;
+                    let done = server == self.servers.len() && status.success();
+                    ensure!(done, "{client:?} or a server ended with {status}:\n{}", self.output());
+                    return Ok(());
+                }
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    /// The number that follows a label in the output.
+    pub fn figure(&self, label: &str) -> Result<f64> {
+        let output = self.output();
+        let word = output.rsplit_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
+        word.and_then(|word| word.parse().ok()).with_context(|| format!("no figure after {label}\n{output}"))
+    }
+
     pub fn signal(&self, server: usize, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.servers[server]), signal)?)
     }
 
-    fn output(&self) -> String {
+    pub fn output(&self) -> String {
         fs::read_to_string(self.folder.path().join("output")).unwrap_or_default()
     }
 
