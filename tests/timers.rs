@@ -13,7 +13,10 @@ fn holds_are_checked_in_order_and_expire_once_through_failovers() {
         "requests.csv",
         format!("card,reference,amount,merchant\n{}", (0..2400).map(row).collect::<String>()),
     );
-    let sending = cluster.command("send requests.csv --type Authorise --rate 2000 --json").spawn().unwrap();
+    let sending = cluster
+        .command("send requests.csv --type Authorise --set hold_seconds=5 --rate 2000 --json")
+        .spawn()
+        .unwrap();
     eventually("a hold is open", || cluster.run("state holds").ok().lines().pop());
     cluster.fail_over();
     assert_eq!(Ran::of(sending).ok().counts(), "committed=1500 rejected=900");

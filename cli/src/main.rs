@@ -2,13 +2,10 @@
 
 mod demo;
 
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
 use twinlog::Program;
 use twinlog_examples::{book, cards, drill, ledger, simulation};
-
-/// Short, so that one can watch a card's hold expire.
-const HOLD_TIME: Duration = Duration::from_secs(10);
 
 /// It asks for huge pages, without which a large table spends most of its time on address translation.
 #[global_allocator]
@@ -18,7 +15,7 @@ fn main() -> ExitCode {
     twinlog::main(
         Program::new(ledger::app())
             .app(drill::app())
-            .app(cards::app(HOLD_TIME, cards::pretend_to_score))
+            .app(cards::app(cards::pretend_to_score))
             .app(book::app())
             .simulation(|| simulation::ledger::simulation(drill::app()))
             .simulation(|| simulation::ledger::simulation(ledger::app()))

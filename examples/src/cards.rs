@@ -18,8 +18,8 @@ pub const SETTLEMENTS: Channel<Settled> = Channel::new("settlements");
 const RISK_MAX: u32 = 80;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// The application. A hold lasts for `hold_time`, and `score` asks the fraud service for a request's risk.
-pub fn app<F>(hold_time: Duration, score: impl Fn(&Authorise) -> F + Send + Sync + 'static) -> App
+/// The application. `score` asks the fraud service for a request's risk.
+pub fn app<F>(score: impl Fn(&Authorise) -> F + Send + Sync + 'static) -> App
 where
     F: Future<Output = Result<u32>> + Send + 'static,
 {
@@ -33,7 +33,7 @@ where
         .channel(SETTLEMENTS)
         .on(fund)
         .transform_async(CallLimits { deadline: Duration::from_secs(2), concurrency: 2000 }, fraud_check)
-        .on(move |tx, request| authorise(tx, request, hold_time))
+        .on(authorise)
         .on(|tx, Capture { card, reference, amount }| settle(tx, (card, reference), amount))
         .timer(EXPIRIES, |tx, Expire { card, reference }| settle(tx, (card, reference), 0))
         .partition(|input: &Fund| input.card)
@@ -62,8 +62,8 @@ fn fund(tx: &mut Tx, input: Fund) -> Result<Card> {
     Ok(card)
 }
 
-fn authorise(tx: &mut Tx, request: Authorise, hold_time: Duration) -> Result<Card> {
-    let Authorise { card: number, reference, amount, merchant, risk } = request;
+fn authorise(tx: &mut Tx, request: Authorise) -> Result<Card> {
+    let Authorise { card: number, reference, amount, merchant, risk, hold_seconds } = request;
     let mut card = tx.get(CARDS, &number)?.ok_or(reject("unknown-card"))?;
     let today = tx.time().duration_since(SystemTime::UNIX_EPOCH)?.as_secs() / DAY.as_secs();
     if card.day != today {
@@ -81,6 +81,7 @@ fn authorise(tx: &mut Tx, request: Authorise, hold_time: Duration) -> Result<Car
     card.authorised += amount;
     tx.put(CARDS, &number, &card);
     tx.put(HOLDS, &key, &Hold { amount, merchant });
+    let hold_time = hold_seconds.map_or(7 * DAY, |seconds| Duration::from_secs(seconds.into()));
     tx.set_timer(EXPIRIES, &key, tx.time() + hold_time, &Expire { card: number, reference });
     Ok(card)
 }

@@ -11,14 +11,20 @@ use twinlog_examples::{
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn funded_card() -> Harness {
-    let mut test = Harness::new(cards::app(48 * HOUR, cards::pretend_to_score));
+    let mut test = Harness::new(cards::app(cards::pretend_to_score));
     test.send(&Fund { card: 1, amount: 1000, daily_limit: 300 });
     test
 }
 
 fn authorise(test: &mut Harness, reference: &str, amount: i64, merchant: &str) -> String {
-    let request =
-        Authorise { card: 1, reference: reference.into(), amount, merchant: merchant.into(), risk: Some(0) };
+    let request = Authorise {
+        card: 1,
+        reference: reference.into(),
+        amount,
+        merchant: merchant.into(),
+        risk: Some(0),
+        hold_seconds: None,
+    };
     test.send(&request).reason().into()
 }
 
@@ -27,7 +33,7 @@ fn a_hold_expires_unless_it_is_captured() {
     let mut test = funded_card();
     authorise(&mut test, "a", 100, "shop");
     authorise(&mut test, "b", 50, "shop");
-    test.advance(47 * HOUR);
+    test.advance(167 * HOUR);
     test.send(&Capture { card: 1, reference: "a".into(), amount: 70 });
     assert_eq!(test.get(CARDS, &1).unwrap().available, 880);
     test.advance(HOUR);

@@ -1,6 +1,6 @@
 //! Card authorisation.
 
-use std::{collections::BTreeMap, future::ready, time::Duration};
+use std::{collections::BTreeMap, future::ready};
 
 use twinlog::{
     fail,
@@ -13,9 +13,9 @@ use crate::cards::{self, Authorise, CARDS, Capture, EXPIRIES, Fund, HOLDS, SETTL
 
 const DAILY_LIMIT: i64 = 1500;
 
-/// Holds last a moment, so that they expire amid the faults. The fraud service is now and then down.
+/// Holds last a second at most, so that they expire amid the faults. The fraud service is now and then down.
 pub fn simulation() -> Simulation {
-    let app = cards::app(Duration::from_millis(300), |request| {
+    let app = cards::app(|request| {
         ready(match request.merchant.as_str() {
             "unknown" => Err(fail("fraud.unavailable", "the service is down")),
             merchant => Ok(if merchant == "casino" { 95 } else { 5 }),
@@ -25,7 +25,14 @@ pub fn simulation() -> Simulation {
     let merchant = prop_oneof![30 => Just("shop"), 3 => Just("casino"), 1 => Just("unknown")];
     let authorise =
         (card.clone(), reference(), 0..60i64, merchant).prop_map(|(card, reference, amount, merchant)| {
-            Authorise { card, reference, amount, merchant: merchant.into(), risk: None }
+            Authorise {
+                card,
+                reference,
+                amount,
+                merchant: merchant.into(),
+                risk: None,
+                hold_seconds: Some(card as u32 % 2),
+            }
         });
     let capture = (card.clone(), reference(), 0..40i64).prop_map(|(card, reference, amount)| Capture {
         card,

@@ -45,6 +45,9 @@ pub(super) struct Bench {
     /// How many senders there are, each with a source of its own
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     senders: u16,
+    /// Give every Nth transfer the memo drill:error, which fails in the drill application
+    #[arg(long, value_name = "N", conflicts_with = "memo_bytes", value_parser = clap::value_parser!(u64).range(1..))]
+    fail_every: Option<u64>,
     /// Also read every posting as it commits
     #[arg(long)]
     subscribe: bool,
@@ -111,7 +114,11 @@ impl Bench {
             done = load => drop(done?),
             failed = read_postings(&client, postings_before + 1, &mut read), if self.subscribe => failed?,
         }
-        measurement.into_inner().print(started, self.subscribe.then_some(read), cluster.json)
+        let measurement = measurement.into_inner();
+        measurement.print(started, self.subscribe.then_some(read), cluster.json)?;
+        let failed = measurement.other;
+        ensure!(failed == 0 || self.fail_every.is_some(), "{failed} transfers were not committed");
+        Ok(())
     }
 
     async fn fund(&self, client: &Client) -> anyhow::Result<()> {
@@ -149,7 +156,11 @@ impl Bench {
                 count = count.min(1 + (first.elapsed().as_secs_f64() / interval.unwrap_or(1.0)) as u64);
             }
             let (mut receipts, mut first) = (Vec::with_capacity(count as usize), due(sent));
-            for _ in 0..count {
+            for number in sent..sent + count {
+                if let Some(every) = self.fail_every {
+                    transfer.memo.clear();
+                    transfer.memo += if number.is_multiple_of(every) { "drill:error" } else { "" };
+                }
                 transfer.to = if self.hot { 1 } else { random.u64(1..=self.accounts) };
                 transfer.from = (transfer.to + random.u64(..self.accounts - 1)) % self.accounts + 1;
                 transfer.amount = random.i64(1..=100);
@@ -207,7 +218,7 @@ async fn read_postings(client: &Client, from: u64, read: &mut u64) -> anyhow::Re
 }
 
 impl Measurement {
-    fn print(self, started: Instant, postings_read: Option<u64>, json: bool) -> anyhow::Result<()> {
+    fn print(&self, started: Instant, postings_read: Option<u64>, json: bool) -> anyhow::Result<()> {
         let (committed, seconds) = (self.committed, (self.last_answer - started).as_secs_f64());
         let per_second = (committed as f64 / seconds) as u64;
         let [p50, p99] =
@@ -224,7 +235,6 @@ impl Measurement {
             ))?;
             output::line(format_args!("latency p50 {p50} ms, p99 {p99} ms; longest gap {gap} ms"))?;
         }
-        ensure!(self.other == 0, "{} transfers were not committed", self.other);
         Ok(())
     }
 }
