@@ -61,7 +61,7 @@ fn a_bad_setting_is_named_and_starts_nothing() {
     for (from, to, cause) in [
         ("on_failure = \"rollback-and-stop\"", "on_failure = \"retry\"", "log-and-continue"),
         ("on_failure =", "on_falure =", "line 15"),
-        ("app = \"drill\"", "app = \"billing\"", "only ledger and drill"),
+        ("app = \"drill\"", "app = \"billing\"", "only ledger, drill"),
         ("app = \"drill\"", "app = \"drill\"\nmin_copies = 3", "min_copies is 1 or 2"),
         ("app = \"drill\"", "app = \"drill\"\nretain = \"lots\"", "retain"),
         ("127.0.0.1", "0.0.0.0", "loopback"),

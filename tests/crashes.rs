@@ -98,3 +98,16 @@ fn a_request_that_is_repeated_over_http_is_known_again() {
         request(&format!("{}/v1/inputs/Transfer", cluster.url("a")), &[("Idempotency-Key", "k")], &body);
     assert_eq!((&again.json()["outcome"], cluster.read("dead-letters").len()), (&json!("dead_lettered"), 1));
 }
+
+#[test]
+fn many_such_inputs_in_a_row_are_dealt_with_one_by_one() {
+    let mut cluster = Cluster::start("--on-failure dead-letter --data-nodes 1", SETTINGS);
+    cluster.deposit(1, 100);
+    let (mut sending, mut deaths) = (cluster.start_sending("pay", &[(1, 9, 1, "drill:abort"); 20]), 0);
+    eventually("all are dead letters", || {
+        deaths += cluster.restart_dead_nodes();
+        assert!(deaths <= 2 * 20, "{deaths} processes have died");
+        sending.try_wait().unwrap()
+    });
+    assert_eq!(Ran::of(sending).ok().counts(), "dead_lettered=20");
+}

@@ -242,3 +242,16 @@ fn a_bad_rule_stops_start_up_with_its_line() {
         cluster.run("node a").fails(2, cause).fails(2, &format!("line {number}"));
     }
 }
+
+#[test]
+fn a_request_that_is_repeated_over_http_takes_its_offenders_place() {
+    let cluster = funded("--on-failure stop-source", "");
+    let body = json!({ "from": 1, "to": 9, "amount": 5, "memo": "drill:flaky:1" }).to_string();
+    let post = |node| {
+        request(&format!("{}/v1/inputs/Transfer", cluster.url(node)), &[("Idempotency-Key", "k")], &body)
+    };
+    assert_eq!((post("a").status, held(&cluster, "--waiting").len()), (503, 1));
+    cluster.run("resume --source http").ok();
+    assert_eq!(post("b").json()["outcome"], "committed");
+    assert_eq!((held(&cluster, "--waiting"), posted(&cluster)), (vec![], vec![5]));
+}

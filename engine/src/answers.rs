@@ -8,7 +8,7 @@ use std::ops::Range;
 use twinlog_proto::{
     Answers, Outcome, content_hash,
     packed::{Answer, Packed},
-    system::{ANSWERS, SOURCES},
+    system::ANSWERS,
 };
 
 use crate::{
@@ -30,24 +30,36 @@ impl OpenSource {
         (seq < run.first_seq + run.count).then_some(run)
     }
 
-    /// Forgets the runs of answers that end at or below `seq`.
-    pub fn confirm(&mut self, state: &mut State, seq: u64) {
+    /// Forgets the runs of answers that end at or below `seq`. Returns false if the open transaction has grown to
+    /// `bytes_max` first.
+    pub fn confirm(&mut self, state: &mut State, seq: u64, bytes_max: usize) -> bool {
         let seq = seq.min(self.row.floor);
         while self.row.confirmed < seq
             && let key = (self.name.clone(), self.row.confirmed + 1)
             && let Some(run) = state.system(ANSWERS, &key).filter(|run| self.row.confirmed + run.count <= seq)
         {
+            if state.ops.len() >= bytes_max {
+                return false;
+            }
             state.set_system(ANSWERS, &key, None);
             self.row.confirmed += run.count;
         }
+        true
     }
 
-    pub fn forget_answers(&mut self, state: &mut State) {
-        let all = (self.name.clone(), 0)..=(self.name.clone(), u64::MAX);
-        for key in state.system_range(ANSWERS, all).map(|(key, _)| key).collect::<Vec<_>>() {
-            state.set_system(ANSWERS, &key, None);
+    /// Like `confirm`, for all answers. No answer may be owed.
+    pub fn forget_answers(&mut self, state: &mut State, bytes_max: usize) -> bool {
+        let is_done = self.confirm(state, u64::MAX, bytes_max);
+        for settled in self.row.ahead.iter().filter(|_| is_done) {
+            state.take_system(ANSWERS, &(self.name.clone(), settled.seq));
         }
-        self.row.confirmed = self.row.floor;
+        is_done
+    }
+
+    /// Whether an input of this source waits in a queue for its first answer.
+    pub fn is_owed(&self, state: &State) -> bool {
+        let runs = state.system_range(ANSWERS, (self.name.clone(), 0)..=(self.name.clone(), self.row.floor));
+        self.row.confirmed + runs.map(|(_, run)| run.count).sum::<u64>() < self.row.floor
     }
 }
 
@@ -75,9 +87,6 @@ impl Batch<'_> {
 
     /// Keeps the answer that a queued input was owed, and gives it to all who are waiting for its source.
     pub(crate) fn answer_late(&mut self, source: &str, seq: u64, packed: Vec<u8>) {
-        if self.state.system(SOURCES, &source.into()).is_none() {
-            return;
-        }
         let answers = self.keep_answers(source, seq..seq + 1, packed);
         let listeners = self.desk.listeners.range((source.to_owned(), Caller::Client(0))..);
         for (_, caller) in listeners.take_while(|(name, _)| name == source) {

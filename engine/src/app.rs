@@ -95,7 +95,7 @@ impl App {
     }
 
     /// Declares timers, and the handler for their messages. Senders cannot send that type, unless it is given
-    /// to [`on`](Self::on) too. The timers that are set are the rows of a table of the same name.
+    /// to [`on`](Self::on) too. `state` prints the timers that are set, under their name.
     pub fn timer<K: Key, M: Message, R: Message>(
         mut self,
         timer: Timer<K, M>,

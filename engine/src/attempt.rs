@@ -198,7 +198,9 @@ fn run_route(
     if !attempt.kind.calls_outside {
         return route.run(tx, attempt.payload, buffers);
     }
-    let payload = called.and_then(Awaited::take).expect("an attempt waits for its call")?;
+    // Only a load leaves calls out, after a row that is convicted.
+    let payload =
+        called.and_then(Awaited::take).ok_or_else(|| fail("crash", "an earlier row has crashed"))??;
     buffers.current = Some(payload.clone());
     route.run(tx, &payload, buffers)
 }

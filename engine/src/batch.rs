@@ -76,7 +76,11 @@ pub(crate) struct Batch<'a> {
     pub calls_outside: bool,
     /// What has stopped the engine.
     pub stop: &'a mut Option<Verdict>,
+    /// An input has failed for its strikes. The next may take the process down, so this must commit first.
+    pub has_convicted: bool,
     pub inputs: usize,
+    /// Those of them that came from queues and timers.
+    pub own_inputs: usize,
     pub inputs_max: usize,
     /// The size of the answers that are not among the operations.
     pub answer_bytes: usize,
@@ -129,6 +133,7 @@ impl Batch<'_> {
         if self.stop.is_none() {
             self.run_queues();
             self.fire_timers();
+            self.own_inputs = self.inputs;
         }
         while !self.is_full()
             && let Some(work) = self.desk.queue.pop_front()
@@ -158,7 +163,8 @@ impl Batch<'_> {
 
     #[inline]
     fn has_used_eighths(&self, eighths: usize) -> bool {
-        8 * self.inputs >= eighths * self.inputs_max
+        self.has_convicted
+            || 8 * self.inputs >= eighths * self.inputs_max
             || 8 * (self.state.ops.len() + self.answer_bytes)
                 >= eighths * self.settings.limits.batch_bytes_max
     }

@@ -54,6 +54,8 @@ pub struct Engine {
     /// Present while the engine leads.
     pub(crate) desk: Option<Desk>,
     needs_preparing: bool,
+    /// Nothing more is to be done until the last batch has committed.
+    awaits_commit: bool,
     /// What the lifecycle callbacks were last told.
     is_primary: bool,
     calls: Calls,
@@ -91,6 +93,7 @@ impl Engine {
             pardoned: None,
             desk: None,
             needs_preparing: false,
+            awaits_commit: false,
             is_primary: false,
             calls: Calls::default(),
             has_results: false,
@@ -156,7 +159,8 @@ impl Engine {
 
     /// The time from which there is work, unless that takes a command.
     fn next_due(&self) -> Option<u64> {
-        let has_room = self.ahead.len() < self.settings.limits.batches_ahead_max;
+        let has_room =
+            self.ahead.len() < if self.awaits_commit { 1 } else { self.settings.limits.batches_ahead_max };
         let desk =
             self.desk.as_ref().filter(|_| has_room && (self.needs_preparing || self.strikes.is_empty()))?;
         if self.needs_preparing || !desk.queue.is_empty() {
@@ -192,7 +196,9 @@ impl Engine {
             calls: &mut self.calls,
             calls_outside: self.app.routes.iter().any(|route| route.call_limits().is_some()),
             stop: &mut self.stop,
+            has_convicted: false,
             inputs: 0,
+            own_inputs: 0,
             inputs_max: self.inputs_max,
             answer_bytes: 0,
             replies: Vec::new(),
@@ -202,7 +208,8 @@ impl Engine {
             true => batch.prepare(&self.strikes, self.pardoned.take()),
             false => batch.fill(),
         }
-        let Batch { replies, mut notices, inputs, .. } = batch;
+        let Batch { replies, mut notices, inputs, has_convicted, .. } = batch;
+        self.awaits_commit = has_convicted;
         self.last_inputs = inputs;
 
         if self.state.ops.is_empty() {

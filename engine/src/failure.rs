@@ -17,7 +17,7 @@ use crate::{
 /// The log has every failure. The node's own log gets only so many from each batch.
 const NOTICES_MAX: usize = 16;
 /// What the log gives as the action of an attempt that another follows.
-pub(crate) const RETRY: &str = "retry";
+const RETRY: &str = "retry";
 
 /// A failed attempt, and what is to be done about it.
 pub(crate) struct Verdict {
@@ -129,6 +129,7 @@ impl Batch<'_> {
             self.state.set_system(RATES, &(rule, 1 + count % rate.times), Some(&time));
             self.state.set_system(RATES, &(rule, 0), Some(&Number { value: count + 1 }));
         }
+        self.has_convicted |= self.guard.is_convicted(verdict.identity);
         // Under any other action it takes an operator to run the input again.
         if verdict.retry_at.is_none() && verdict.action != Action::RollbackAndStop {
             self.clear_strikes(verdict.identity);

@@ -11,6 +11,7 @@ use twinlog_proto::{
 use crate::{batch::Interruption, calls::Awaited};
 
 const TYPES_MAX: usize = 1024;
+const INPUTS_MAX: usize = 1 << 16;
 
 /// A request that is known to be well-formed.
 pub(crate) struct Frame {
@@ -18,6 +19,8 @@ pub(crate) struct Frame {
     pub types: Vec<String>,
     pub unread: Unread,
     pub called: Called,
+    /// Whether the calls for all its inputs have been asked for.
+    pub has_called: bool,
 }
 
 /// The inputs that are yet to be taken.
@@ -32,9 +35,12 @@ pub(crate) struct Called(VecDeque<(u64, Vec<Awaited>)>);
 
 impl Frame {
     pub fn new(Inputs { first_seq, confirmed, types, inputs }: Inputs) -> Result<Frame, Denial> {
-        let has_type = |input: Input| (input.type_id as usize) < types.len();
-        if types.len() > TYPES_MAX || !Input::all(&inputs).all(|input| input.is_ok_and(has_type)) {
-            return Err(DenialKind::Invalid.because("the packed inputs are malformed"));
+        let is_sound = |(place, input): (usize, Result<Input, _>)| {
+            place < INPUTS_MAX && input.is_ok_and(|input| (input.type_id as usize) < types.len())
+        };
+        if types.len() > TYPES_MAX || !Input::all(&inputs).enumerate().all(is_sound) {
+            return Err(DenialKind::Invalid
+                .because(format!("the packed inputs are malformed, or more than {INPUTS_MAX}")));
         }
         if !(1..twinlog_proto::NUMBER_MAX).contains(&first_seq) {
             return Err(DenialKind::Invalid.because("inputs are numbered from 1"));
@@ -44,6 +50,7 @@ impl Frame {
             types,
             unread: Unread { seq: first_seq, rest: inputs },
             called: Called::default(),
+            has_called: false,
         })
     }
 
@@ -78,6 +85,10 @@ impl Unread {
 }
 
 impl Called {
+    pub fn reaches(&self, seq: u64) -> bool {
+        self.0.back().is_some_and(|(last, _)| *last >= seq)
+    }
+
     pub fn push(&mut self, seq: u64, calls: Vec<Awaited>) {
         self.0.extend((!calls.is_empty()).then_some((seq, calls)));
     }

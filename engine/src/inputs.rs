@@ -3,14 +3,14 @@
 use prost::Message as _;
 use twinlog_proto::{
     Denial, DenialKind, Load, Message, Op, Outcome, Queued, Redrive,
-    packed::{Answer, Input, Packed},
+    packed::{Answer, Input},
     system::{NO_ROOM_FOR_KEY, STOPS, Stopped},
 };
 
 use crate::{
     Action, Caller,
-    attempt::{Attempt, InputKind, Scratch, failure_of},
-    batch::{Batch, Interruption, NAME_BYTES_MAX, Work, stopped},
+    attempt::{Attempt, InputKind, Scratch},
+    batch::{Batch, Interruption, NAME_BYTES_MAX, stopped},
     calls::Awaited,
     error::clip,
     failure::Verdict,
@@ -29,51 +29,16 @@ enum Taken {
 }
 
 impl<'a> Batch<'a> {
-    /// Takes a frame, unless earlier ones of its sender are waiting for calls. Its own calls begin at once.
-    pub(crate) fn take_frame(&mut self, caller: Caller, mut frame: Frame) -> Result<(), Interruption> {
-        if self.calls_outside && self.stop.is_none() {
-            let (source, kinds) = (self.source_of_caller(caller)?, self.kinds(&frame.types));
-            for (seq, input) in (frame.unread.seq..).zip(Input::all(&frame.unread.rest).flatten()) {
-                if !source.is_settled(seq) {
-                    frame.called.push(seq, self.calls_for(&attempt_at(&kinds, &source.name, seq, input)));
-                }
-            }
-        }
-        let backlog = self.desk.backlogs.entry(caller).or_default();
-        backlog.push_back(frame);
-        if backlog.len() == 1 { self.take_backlog(caller) } else { Ok(()) }
-    }
-
-    pub(crate) fn take_backlog(&mut self, caller: Caller) -> Result<(), Interruption> {
-        let Some(mut backlog) = self.desk.backlogs.remove(&caller) else { return Ok(()) };
-        while let Some(frame) = backlog.front_mut() {
-            match self.take_inputs(caller, frame) {
-                Ok(()) => drop(backlog.pop_front()),
-                Err(Interruption::Wait) => {
-                    self.desk.backlogs.insert(caller, backlog);
-                    break;
-                }
-                Err(Interruption::Close) => {
-                    self.desk.backlogs.insert(caller, backlog);
-                    self.desk.queue.push_front(Work::Backlog(caller));
-                    return Err(Interruption::Close);
-                }
-                Err(other) => return Err(other),
-            }
-        }
-        Ok(())
-    }
-
-    fn take_inputs(&mut self, caller: Caller, frame: &mut Frame) -> Result<(), Interruption> {
-        let Frame { confirmed, types, unread, called } = frame;
+    pub(crate) fn take_inputs(&mut self, caller: Caller, frame: &mut Frame) -> Result<(), Interruption> {
+        let Frame { confirmed, types, unread, called, .. } = frame;
         let (mut source, kinds) = (self.source_of_caller(caller)?, self.kinds(types));
         let row_before = source.row.clone();
-        source.confirm(self.state, *confirmed);
-        if unread.rest.is_empty() {
+        let is_confirmed = source.confirm(self.state, *confirmed, self.settings.limits.batch_bytes_max);
+        let mut result = if is_confirmed { Ok(()) } else { Err(Interruption::Close) };
+        if is_confirmed && unread.rest.is_empty() {
             // A frame that only confirms is answered too, so that its sender can wait for it.
             self.answer(caller, unread.seq..unread.seq, self.txn, Vec::new());
         }
-        let mut result = Ok(());
         while result.is_ok() && !unread.rest.is_empty() {
             result = match source.is_settled(unread.seq) {
                 _ if self.is_full() => Err(Interruption::Close),
@@ -88,7 +53,7 @@ impl<'a> Batch<'a> {
     }
 
     /// The types that a sender has named. Those that only timers may send count as unknown.
-    fn kinds<'b>(&self, types: &'b [String]) -> Vec<InputKind<'b>>
+    pub(crate) fn kinds<'b>(&self, types: &'b [String]) -> Vec<InputKind<'b>>
     where
         'a: 'b,
     {
@@ -116,23 +81,24 @@ impl<'a> Batch<'a> {
             }
             // The inputs before a known offender commit on their own, so that it cannot roll them back again.
             let is_offender = source.row.offenders.contains(&seq);
-            if self.is_full() || is_offender && self.inputs > 0 {
+            if self.is_full() || is_offender && self.inputs > self.own_inputs {
                 return Err(Interruption::Close);
             }
-            if (seq - first_seq).is_multiple_of(PREFETCH_INPUTS) {
-                self.prefetch(ahead, kinds);
+            if seq.is_multiple_of(PREFETCH_INPUTS) {
+                self.prefetch((&name, seq), ahead, kinds);
             }
             let mut attempt = attempt_at(kinds, &name, seq, input);
-            is_offender.then(|| self.check_offender(&name, seq)).transpose().map_err(denied)?;
+            let earlier =
+                if is_offender { Some((name.clone(), seq)) } else { self.offender_under_key(&attempt) };
+            earlier.iter().try_for_each(|(name, seq)| self.check_offender(name, *seq)).map_err(denied)?;
             let busy = self.busy_partition_of(&attempt);
             if busy.is_some() && !self.may_hold_more() {
                 return Err(denied(no_room()));
             }
             let needs_calls = self.calls_outside && busy.is_none();
             let calls = if needs_calls { called.take(seq, || self.calls_for(&attempt))? } else { Vec::new() };
-            if is_offender {
-                attempt.number +=
-                    self.release_offender(source, seq).map_or(0, |held| failure_of(&held).attempt);
+            if let Some(earlier) = earlier {
+                attempt.number += self.supersede(source, earlier);
             }
             if seq == first_seq {
                 self.state.record(Op::Source { name: &name, first_seq });
@@ -176,7 +142,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Begins the async transforms that a sender's input needs.
-    fn calls_for(&mut self, attempt: &Attempt) -> Vec<Awaited> {
+    pub(crate) fn calls_for(&mut self, attempt: &Attempt) -> Vec<Awaited> {
         match attempt.kind.name {
             Load::NAME => self.calls_for_load(&Load::decode(attempt.payload).unwrap_or_default()),
             Redrive::NAME => {
@@ -305,7 +271,12 @@ impl<'a> Batch<'a> {
 }
 
 #[inline]
-fn attempt_at<'a>(kinds: &'a [InputKind], source: &'a str, seq: u64, input: Input<'a>) -> Attempt<'a> {
+pub(crate) fn attempt_at<'a>(
+    kinds: &'a [InputKind],
+    source: &'a str,
+    seq: u64,
+    input: Input<'a>,
+) -> Attempt<'a> {
     Attempt {
         key: input.key,
         is_new: true,

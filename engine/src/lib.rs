@@ -9,6 +9,7 @@
 mod answers;
 mod app;
 mod attempt;
+mod backlog;
 mod batch;
 mod calls;
 mod clock;

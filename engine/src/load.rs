@@ -7,7 +7,7 @@ use twinlog_proto::{
     Bug, Cause, Load, LoadError, LoadFile, Loaded, Op, Outcome,
     packed::{Answer, Packed, Typed},
     planted,
-    system::{LOAD_ROWS_MAX, LOADED_TYPE, STOPS, Stopped},
+    system::{LOAD_FILES_MAX, LOAD_ROWS_MAX, LOADED_TYPE, STOPS, Stopped},
 };
 
 use crate::{
@@ -37,7 +37,7 @@ fn rows(file: &LoadFile) -> impl Iterator<Item = (u64, &[u8])> {
 }
 
 fn is_too_long(load: &Load) -> bool {
-    load.files.iter().flat_map(rows).nth(LOAD_ROWS_MAX).is_some()
+    load.files.len() > LOAD_FILES_MAX || load.files.iter().flat_map(rows).nth(LOAD_ROWS_MAX).is_some()
 }
 
 impl Batch<'_> {
@@ -45,10 +45,14 @@ impl Batch<'_> {
         let mut calls = Vec::new();
         for file in load.files.iter().take(if is_too_long(load) { 0 } else { usize::MAX }) {
             let kind = self.kind(&file.r#type);
-            calls.extend(
-                rows(file)
-                    .map_while(|(seq, row)| self.call_for(&Attempt::first(&kind, &file.source, seq, row))),
-            );
+            for (seq, row) in rows(file).take(if kind.calls_outside { usize::MAX } else { 0 }) {
+                let attempt = Attempt::first(&kind, &file.source, seq, row);
+                calls.extend(self.call_for(&attempt));
+                // The load will end there.
+                if self.guard.is_convicted(attempt.identity()) {
+                    return calls;
+                }
+            }
         }
         calls
     }
@@ -62,7 +66,7 @@ impl Batch<'_> {
         answers: &mut Vec<u8>,
     ) {
         if is_too_long(load) {
-            let reason = format!("a load has at most {LOAD_ROWS_MAX} rows");
+            let reason = format!("a load has at most {LOAD_FILES_MAX} files and {LOAD_ROWS_MAX} rows");
             return Answer::new(Outcome::Refused, request.hash, &reason).pack(answers);
         }
         let (start, mut calls) = (self.state.checkpoint(), calls.into_iter());
@@ -75,10 +79,13 @@ impl Batch<'_> {
             if let Err(flaw) = source.and_then(|source| self.load_file(file, source, &kind, calls, bytes_end))
             {
                 self.state.restore(before);
+                // A later row might take the process down before this one's conviction is on record.
+                let is_convicted =
+                    flaw.1.as_ref().is_some_and(|verdict| self.guard.is_convicted(verdict.identity));
                 flaws.push((place, flaw));
-            }
-            if flaws.len() == ERRORS_MAX {
-                break;
+                if is_convicted || !load.go_on || flaws.len() == ERRORS_MAX {
+                    break;
+                }
             }
         }
         let commits = load.commit && flaws.is_empty();
@@ -99,8 +106,6 @@ impl Batch<'_> {
         let source = OpenSource::load(self.state, name)
             .unwrap_or(OpenSource { name: name.clone(), row: Default::default() });
         let row = &source.row;
-        let is_owed = (row.confirmed + 1..=row.floor)
-            .any(|seq| self.held(name, seq).is_some_and(|held| held.position > 0));
         let problem = if !kind.route.is_some_and(|route| route.is_public()) {
             format!("{} is no input of this application", kind.name)
         } else if <&[u8]>::all(&file.rows).any(|row| row.is_err()) {
@@ -108,7 +113,7 @@ impl Batch<'_> {
         } else if (row.floor, row.hash) != (file.floor, file.hash) || name == job {
             format!("source {name} has taken other rows meanwhile")
         } else if !(row.ahead.is_empty() && row.offenders.is_empty())
-            || is_owed
+            || source.is_owed(self.state)
             || self.state.system(STOPS, &Stopped::source_of(name)).is_some()
         {
             format!("source {name} has a row that failed when it was sent; finish it with send")
@@ -170,8 +175,8 @@ impl Batch<'_> {
         // A producer that has the source open would otherwise have its next inputs taken for duplicates.
         source.row.owner = !source.row.owner ^ self.txn;
         source.note_milestone();
-        source.forget_answers(self.state);
+        let has_fitted = source.forget_answers(self.state, bytes_end);
         source.store(self.state);
-        Ok(())
+        if has_fitted { Ok(()) } else { Err(flaw("oversize", "the source has too many unconfirmed answers")) }
     }
 }

@@ -2,9 +2,9 @@
 //! when they are sent again, and give way to a corrected input under the same number.
 
 use twinlog_proto::{
-    Answers, Denial, DenialKind, Held, Op,
+    Answers, Denial, DenialKind, Held, Op, Stop,
     held::Reason,
-    system::{STOPS, Stopped},
+    system::{ANONYMOUS, STOPS, Stopped},
 };
 
 use crate::{
@@ -32,7 +32,7 @@ pub(crate) fn no_room() -> Denial {
 impl Batch<'_> {
     /// Records a failure that leaves the input with its sender.
     pub(crate) fn hand_back(&mut self, source: &mut OpenSource, verdict: &Verdict, key: &str) {
-        let (seq, stop) = (verdict.failure.seq, self.stop_row(verdict));
+        let (seq, stop) = (verdict.failure.seq, Stop { key: key.into(), ..self.stop_row(verdict) });
         self.hold(Reason::Offender, verdict.failure.clone(), key, (0, 0));
         self.state.set_system(STOPS, &Stopped::Input(source.name.clone(), seq), Some(&stop));
         source.row.offenders.retain(|offender| *offender != seq);
@@ -58,8 +58,37 @@ impl Batch<'_> {
         }
     }
 
+    /// The offender of another anonymous source that has this input's idempotency key. A request that is repeated
+    /// over HTTP comes under a new source and number.
+    #[inline]
+    pub(crate) fn offender_under_key(&self, attempt: &Attempt) -> Option<(String, u64)> {
+        if attempt.key.is_empty() || self.state.store.keys(STOPS.id).is_empty() {
+            return None;
+        }
+        let mut anonymous = self.state.system_range(STOPS, Stopped::Source(ANONYMOUS.into())..);
+        anonymous.find_map(|(stopped, stop)| match stopped {
+            Stopped::Input(name, seq) if stop.key == attempt.key && name != attempt.source => {
+                Some((name, seq))
+            }
+            _ => None,
+        })
+    }
+
+    /// Forgets the offender that an input of `source` takes the place of. Returns how often it has failed.
+    pub(crate) fn supersede(&mut self, source: &mut OpenSource, (name, seq): (String, u64)) -> u64 {
+        let held = match OpenSource::load(self.state, &name).filter(|_| name != source.name) {
+            None => self.release_offender(source, seq),
+            Some(mut other) => {
+                let held = self.release_offender(&mut other, seq);
+                other.store(self.state);
+                held
+            }
+        };
+        held.map_or(0, |held| failure_of(&held).attempt)
+    }
+
     /// Forgets that an input is an offender, and returns it.
-    pub(crate) fn release_offender(&mut self, source: &mut OpenSource, seq: u64) -> Option<Held> {
+    fn release_offender(&mut self, source: &mut OpenSource, seq: u64) -> Option<Held> {
         source.row.offenders.retain(|offender| *offender != seq);
         self.release(&source.name, seq)
     }
@@ -70,14 +99,18 @@ impl Batch<'_> {
         let mut source =
             OpenSource::load(self.state, &session.source).unwrap_or_else(|| OpenSource::new(&session));
         self.record(&verdict);
+        let held = Held { failure: Some(verdict.failure.clone()), idempotency_key: key, ..Held::default() };
+        if let Some(earlier) =
+            self.offender_under_key(&Attempt::at(&held, &self.kind(&verdict.failure.r#type)))
+        {
+            self.supersede(&mut source, earlier);
+        }
         if verdict.action == Action::QuarantineAndStop {
             self.release_offender(&mut source, verdict.failure.seq);
-            let held =
-                Held { failure: Some(verdict.failure.clone()), idempotency_key: key, ..Held::default() };
             let answers = self.quarantine_unsettled(&mut source, &held, &verdict);
             self.replies.push((caller, Ok(Response::Answers(answers))));
         } else {
-            self.hand_back(&mut source, &verdict, &key);
+            self.hand_back(&mut source, &verdict, &held.idempotency_key);
         }
         source.store(self.state);
         *self.stop = Some(verdict);

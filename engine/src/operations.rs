@@ -1,16 +1,15 @@
 //! What an operator does about held inputs, and about stopped partitions and sources.
 
 use twinlog_proto::{
-    DenialKind, InputId, Operation, Stop,
+    DenialKind, Failure, InputId, Operation, Stop,
     held::Reason,
     operation::Kind,
     system::{STOPS, Stopped},
 };
 
 use crate::{
-    Caller,
+    Action, Caller,
     batch::{Batch, Interruption},
-    failure::RETRY,
 };
 
 impl Batch<'_> {
@@ -47,7 +46,8 @@ impl Batch<'_> {
         is_meant: impl Fn(&Batch, &str) -> bool,
     ) -> Result<(), Interruption> {
         for (stopped, stop) in self.state.system_rows(STOPS) {
-            let is_final = stop.failure.is_some_and(|failure| failure.action != RETRY);
+            // An offender whose next attempt is overdue has lost its sender.
+            let is_final = stop.due <= self.state.totals.time;
             if let Stopped::Input(name, seq) = stopped
                 && is_final
                 && stop.txn <= as_of
@@ -71,6 +71,16 @@ impl Batch<'_> {
         let source = Stopped::source_of(name);
         if self.stop_of(&source, as_of).is_some() {
             self.quarantine_offenders(as_of, |_, name| quarantines && Stopped::source_of(name) == source)?;
+            for (stopped, Stop { failure, .. }) in self.state.system_rows(STOPS) {
+                let is_for_it = |failure: Failure| {
+                    failure.action == Action::StopSource.name()
+                        && Stopped::source_of(&failure.source) == source
+                };
+                if let (Stopped::Partition(partition), true) = (stopped, failure.is_some_and(is_for_it)) {
+                    self.check_room()?;
+                    self.resume_partition(partition, quarantines, as_of);
+                }
+            }
             self.note(&format!("an operator resumed source {name}"));
             self.state.set_system(STOPS, &source, None);
         }

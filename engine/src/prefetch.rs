@@ -4,14 +4,14 @@
 
 use twinlog_proto::packed::{Input, Packed};
 
-use crate::{attempt::InputKind, batch::Batch, panics};
+use crate::{attempt::InputKind, batch::Batch, identity};
 
 /// Inputs are looked at so many at a time.
 pub(crate) const PREFETCH_INPUTS: u64 = 32;
 
 impl Batch<'_> {
     /// Prefetches for the first of these packed inputs, which are of these kinds.
-    pub(crate) fn prefetch(&self, inputs: &[u8], kinds: &[InputKind]) {
+    pub(crate) fn prefetch(&self, (source, seq): (&str, u64), inputs: &[u8], kinds: &[InputKind]) {
         let (store, schema) = (&self.state.store, &self.desk.schema);
         if !store.is_large() {
             return;
@@ -25,8 +25,8 @@ impl Batch<'_> {
             }
             Ok(())
         };
-        // It is only a hint, so a panic in it fails no input.
-        panics::catch(locate_all).ok();
+        // It is only a hint, so a panic in it fails no input, and after two crashes it is left out.
+        self.guard.run(identity(source, seq, "", 0), locate_all).ok();
         store.prefetch(spots);
     }
 }

@@ -165,7 +165,9 @@ impl Batch<'_> {
     }
 
     fn call_ahead(&mut self, from: Place) {
-        for (place, queued) in self.state.queue(from).take(CALLS_AHEAD).collect::<Vec<_>>() {
+        for (place, queued) in
+            self.state.queue(from).take(if self.is_wary() { 1 } else { CALLS_AHEAD }).collect::<Vec<_>>()
+        {
             if self.desk.called.contains_key(&place) {
                 break;
             }
@@ -196,9 +198,15 @@ impl Batch<'_> {
             Action::RollbackAndStop => {
                 self.state.set_system(STOPS, &offender, Some(&self.stop_row(&verdict)))
             }
-            // It cannot be handed back to its source.
-            Action::StopPartition | Action::StopSource => {
-                self.stop_partition(place, queued, attempt, &verdict)
+            Action::StopPartition => self.stop_partition(place, queued, attempt, &verdict),
+            // It cannot be handed back, so its partition waits with its source.
+            Action::StopSource => {
+                self.state.set_system(
+                    STOPS,
+                    &Stopped::source_of(attempt.source),
+                    Some(&self.stop_row(&verdict)),
+                );
+                self.stop_partition(place, queued, attempt, &verdict);
             }
             _ => self.set_queued_aside(place, &queued, attempt, &verdict),
         }
@@ -223,8 +231,11 @@ impl Batch<'_> {
     pub(crate) fn quarantine_queued(&mut self, held: &Held) {
         let (place, verdict) = ((held.partition, held.position), self.operators_verdict(held));
         let queued = self.state.system(QUEUES, &place).expect("a parked input is queued");
-        let Failure { r#type, .. } = failure_of(held);
-        self.set_queued_aside(place, &queued, &Attempt::at(held, &self.kind(r#type)), &verdict);
+        let Failure { r#type, payload, .. } = failure_of(held);
+        match self.state.is_still_set(&queued.timer, payload) {
+            true => self.set_queued_aside(place, &queued, &Attempt::at(held, &self.kind(r#type)), &verdict),
+            false => self.dequeue(place, &Queued { timer: Default::default(), ..queued }),
+        }
     }
 
     fn stop_partition(&mut self, place: Place, queued: Queued, attempt: &Attempt, verdict: &Verdict) {

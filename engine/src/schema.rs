@@ -12,6 +12,7 @@ use crate::{App, Settings};
 pub(crate) struct Schema {
     pub catalog: Catalog,
     tables: Vec<(&'static str, u32)>,
+    timers: Vec<(&'static str, u32)>,
     channels: Vec<(&'static str, u32)>,
     /// The types used so far. An application has many, and sends few.
     messages: RefCell<Vec<(&'static str, u32)>>,
@@ -42,19 +43,23 @@ impl Schema {
             catalog.tables[id as usize].clone_from(info);
             (*name, id)
         });
-        let tables = tables.collect();
+        let (timers, tables) =
+            Vec::from_iter(tables).into_iter().partition(|(_, id)| catalog.tables[*id as usize].is_timer());
         let channels =
             app.channels.iter().map(|name| (*name, add_name(&mut catalog.channels, name))).collect();
         for name in settings.policy.rules.iter().filter_map(|rule| rule.report.as_deref()) {
             add_name(&mut catalog.channels, name);
         }
-        Schema { catalog, tables, channels, messages: RefCell::default() }
+        Schema { catalog, tables, timers, channels, messages: RefCell::default() }
     }
 
     #[inline]
     pub fn table(&self, name: &'static str) -> u32 {
-        find(&self.tables, name)
-            .unwrap_or_else(|| panic!("table {name} is not declared with App::table or App::timer"))
+        find(&self.tables, name).unwrap_or_else(|| panic!("table {name} is not declared with App::table"))
+    }
+
+    pub fn timer(&self, name: &'static str) -> u32 {
+        find(&self.timers, name).unwrap_or_else(|| panic!("timer {name} is not declared with App::timer"))
     }
 
     #[inline]

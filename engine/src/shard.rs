@@ -42,7 +42,7 @@ impl Shard {
     }
 
     /// The place of the row with this key.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, hash: u32, key: &[u8]) -> Option<usize> {
         let mut place = self.home(hash);
         loop {

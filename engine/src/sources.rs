@@ -131,16 +131,19 @@ impl Batch<'_> {
             return;
         }
         for (name, row) in self.state.system_rows(SOURCES) {
-            if name.starts_with(ANONYMOUS)
-                && row.used_at + window < now
-                && row.offenders.is_empty()
-                && !self.is_full()
-            {
-                self.note(&format!("source {name} expired"));
-                let mut source = OpenSource { name, row };
-                source.forget_answers(self.state);
-                self.state.set_system(SOURCES, &source.name, None);
+            let mut source = OpenSource { name, row };
+            let is_idle = source.name.starts_with(ANONYMOUS) && source.row.used_at + window < now;
+            if !is_idle || self.is_full() || source.is_owed(self.state) {
+                continue;
             }
+            if !source.forget_answers(self.state, self.settings.limits.batch_bytes_max) {
+                self.state.set_system(SOURCES, &source.name, Some(&source.row));
+                continue;
+            }
+            self.note(&format!("source {} expired", source.name));
+            // They were never answered, and nobody can send them again.
+            source.row.offenders.iter().for_each(|seq| drop(self.release(&source.name, *seq)));
+            self.state.set_system(SOURCES, &source.name, None);
         }
         if !self.is_full() {
             self.desk.next_sweep = now + window / 64;

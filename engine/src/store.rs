@@ -77,7 +77,7 @@ impl Store {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, table: u32, key: &[u8]) -> Spot {
         let hash = xxh3_64_with_seed(key, self.seed);
         let shard = self.shards_of(table).start + ((hash >> 32) as usize & (self.shards_per_table - 1));
@@ -90,7 +90,7 @@ impl Store {
         start..start + self.shards_per_table
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, table: u32, key: &[u8]) -> Option<&[u8]> {
         let Spot { shard, hash } = self.locate(table, key);
         let shard = self.shards.get(shard)?;
@@ -189,7 +189,7 @@ impl Store {
     }
 
     /// Writes or removes a row so that it can be undone.
-    #[inline]
+    #[inline(always)]
     pub fn change(&mut self, table: u32, key: &[u8], value: Option<&[u8]>) {
         match self.set(self.locate(table, key), table, key, value) {
             Some(row) => self.undo.push_back(Before { table, existed: true, row }),

@@ -17,6 +17,7 @@ use crate::{Result, batch::Batch, fail, panics, state::State};
 const VERSION: u64 = 1;
 const STRIKES_TO_CONVICT: usize = 2;
 const STRIKES_MAX: usize = 32;
+const WARY_MICROSECONDS: u64 = 60_000_000;
 
 /// What each thread that runs application code is at. Any bytes are a valid value, so it can be a mapped file.
 #[derive(Default)]
@@ -121,6 +122,10 @@ impl<'a> Guard<'a> {
         self.convicted.iter().find(|strike| strike.input == input)
     }
 
+    pub fn is_convicted(&self, input: u64) -> bool {
+        self.conviction(input).is_some()
+    }
+
     #[inline]
     pub fn run<T>(&self, input: u64, code: impl FnOnce() -> Result<T>) -> Result<T> {
         match self.conviction(input) {
@@ -150,9 +155,15 @@ impl Batch<'_> {
         }
     }
 
+    /// Whether calls are to be made one at a time, so that no later one takes the process down before a fresh
+    /// conviction is on record.
+    pub(crate) fn is_wary(&self) -> bool {
+        self.guard.convicted.iter().any(|strike| strike.time + WARY_MICROSECONDS > self.state.totals.time)
+    }
+
     /// Lets a convicted input run again.
     pub(crate) fn clear_strikes(&mut self, input: u64) {
-        if self.guard.conviction(input).is_some() {
+        if self.guard.is_convicted(input) {
             let mut row = self.state.system(STRIKES, &()).unwrap_or_default();
             row.strikes.iter_mut().filter(|strike| strike.input == input).for_each(|strike| strike.input = 0);
             self.state.set_system(STRIKES, &(), Some(&row));

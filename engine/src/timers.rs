@@ -39,7 +39,8 @@ impl State {
     }
 
     fn alarm(&self, table: u32, key: &Rest) -> Option<Alarm> {
-        self.get(table, key).expect("the engine wrote this row")
+        // Another build may have used the name for a table.
+        self.get(table, key).ok()?
     }
 
     /// The timer that is due first. It fires in a transaction of a later time, and so never in the one that set it.
@@ -74,11 +75,15 @@ impl Batch<'_> {
         while !self.has_used(Share::Timers)
             && let Some(due) = self.state.next_timer().filter(|due| due.0 < self.state.totals.time)
         {
-            let alarm = self.state.alarm(due.1 as u32, &due.2).expect("a timer that is due has its row");
             self.state.set_system(DUE, &due, None);
-            (self.state.totals.timers_fired, self.inputs) =
-                (self.state.totals.timers_fired + 1, self.inputs + 1);
-            let type_name = self.desk.schema.catalog.types[alarm.type_id as usize].clone();
+            self.inputs += 1;
+            let Some(alarm) = self.state.alarm(due.1 as u32, &due.2).filter(|alarm| alarm.due == due.0)
+            else {
+                continue;
+            };
+            self.state.totals.timers_fired += 1;
+            let type_name =
+                self.desk.schema.catalog.types.get(alarm.type_id as usize).cloned().unwrap_or_default();
             let kind = self.kind(&type_name);
             let attempt = Attempt::first(&kind, TIMER_SOURCE, self.state.totals.timers_fired, &alarm.payload);
             let queued = Queued { timer: due.to_bytes().into(), ..Queued::default() };
@@ -89,7 +94,9 @@ impl Batch<'_> {
             self.state.record(Op::Source { name: TIMER_SOURCE, first_seq: attempt.seq });
             scratch.answers.clear();
             match self.run(&attempt, None, &mut scratch) {
-                Ok(_) if planted(Bug::TimerStaysSet) => self.state.set_system(DUE, &due, Some(&())),
+                Ok(_) if planted(Bug::TimerStaysSet) => {
+                    self.state.set_alarm(due.1 as u32, &due.2, Some(&alarm))
+                }
                 Ok(_) => self.state.forget_fired(&queued.timer),
                 Err(error) => {
                     let verdict = self.judge(&attempt, error, &mut scratch);

@@ -91,12 +91,12 @@ impl<'a> Tx<'a> {
         let due = (since_1970.as_micros().min(NUMBER_MAX.into()) as u64).max(self.state.totals.time);
         let alarm =
             Alarm { due, type_id: self.schema.message(M::NAME), payload: message.encode_to_vec().into() };
-        self.state.set_alarm(self.schema.table(timer.name()), key, Some(&alarm));
+        self.state.set_alarm(self.schema.timer(timer.name()), key, Some(&alarm));
     }
 
     /// Cancels the timer under a key, if there is one. Its handler will not run, even if it is overdue.
     pub fn cancel_timer<K: Key, M: Message>(&mut self, timer: Timer<K, M>, key: &K) {
-        self.state.set_alarm(self.schema.table(timer.name()), key, None);
+        self.state.set_alarm(self.schema.timer(timer.name()), key, None);
     }
 
     /// Runs `part`, and undoes its writes, outputs and timers if it returns an error. Savepoints may nest.

@@ -40,7 +40,7 @@ pub const KEYS: SystemTable<String, Remembered> = table(5, "$keys");
 pub const KEY_EXPIRIES: SystemTable<u64, KeyExpiry> = table(6, "$key_expiries");
 /// The inputs that wait in each partition, by partition and position. Sorted.
 pub const QUEUES: SystemTable<(u64, u64), Queued> = table(7, "$queues");
-/// All that a failure has stopped.
+/// All that a failure has stopped. Sorted.
 pub const STOPS: SystemTable<Stopped, Stop> = table(8, "$stops");
 /// Timers, by their time, their table and their key there. Sorted.
 pub const DUE: SystemTable<(u64, u64, Rest), ()> = table(9, "$due");
@@ -111,6 +111,8 @@ pub const ANONYMOUS: char = '~';
 pub const HTTP_SOURCES: &str = "~http";
 /// The source of the inputs that timers become.
 pub const TIMER_SOURCE: &str = "$timers";
+/// The most files that one [`Load`] may have.
+pub const LOAD_FILES_MAX: usize = 10_000;
 /// The most rows that one [`Load`] may have.
 pub const LOAD_ROWS_MAX: usize = 1_000_000;
 /// The most bytes that those rows may take.
@@ -134,6 +136,11 @@ impl TableInfo {
         let key = parts.into_iter().map(i32::from).collect();
         TableInfo { name: name.into(), key, value_type: V::NAME.into(), sorted: false }
     }
+
+    /// Whether its rows are timers.
+    pub fn is_timer(&self) -> bool {
+        self.value_type == Alarm::NAME
+    }
 }
 
 impl Catalog {
@@ -150,7 +157,7 @@ impl Catalog {
                 KEYS.info(),
                 KEY_EXPIRIES.info(),
                 QUEUES.sorted_info(),
-                STOPS.info(),
+                STOPS.sorted_info(),
                 DUE.sorted_info(),
                 STRIKES.info(),
                 RATES.info(),

@@ -75,7 +75,7 @@ impl Twinlog for Api {
     }
 
     async fn produce(&self, request: Request<Streaming<ProduceRequest>>) -> Unary<Self::ProduceStream> {
-        let mut session = Session::new(self.node.line(), request.into_inner(), self.room.clone());
+        let mut session = Session::new(self.node.line(), request.into_inner(), self.room.beside());
         Ok(Response::new(Box::pin(try_stream! {
             loop {
                 yield session.next_response().await?;

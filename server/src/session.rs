@@ -11,32 +11,42 @@ use twinlog_proto::{Inputs, ProduceRequest, ProduceResponse, produce_request, pr
 
 use crate::{grpc::unexpected, hub::Line};
 
-/// How much of all senders' inputs may wait for the engine.
-const WAITING_BYTES_MAX: usize = 16 << 20;
+/// How much of one stream's inputs may wait for the engine.
+const STREAM_BYTES_MAX: usize = 16 << 20;
+/// And of all streams'. It is more, so that a sender whose outside calls are slow does not shut the others out.
+const ALL_BYTES_MAX: usize = 4 * STREAM_BYTES_MAX;
 /// What a request counts for beside its own bytes.
 const REQUEST_OVERHEAD_BYTES: usize = 512;
 
-/// The room for waiting inputs, which all streams share.
+/// The room for waiting inputs: a stream's own, and that which all share.
 #[derive(Clone)]
-pub(crate) struct Room(Arc<Semaphore>);
+pub(crate) struct Room([Arc<Semaphore>; 2]);
+
+type Permits = [OwnedSemaphorePermit; 2];
 
 impl Default for Room {
     fn default() -> Room {
-        Room(Arc::new(Semaphore::new(WAITING_BYTES_MAX)))
+        Room([STREAM_BYTES_MAX, ALL_BYTES_MAX].map(|bytes| Arc::new(Semaphore::new(bytes))))
     }
 }
 
 impl Room {
-    async fn take(self, bytes: usize) -> OwnedSemaphorePermit {
-        let bytes = (bytes + REQUEST_OVERHEAD_BYTES).min(WAITING_BYTES_MAX);
-        self.0.acquire_many_owned(bytes as u32).await.expect("the semaphore is never closed")
+    /// The room of another stream.
+    pub fn beside(&self) -> Room {
+        Room([Arc::new(Semaphore::new(STREAM_BYTES_MAX)), self.0[1].clone()])
+    }
+
+    async fn take(self, bytes: usize) -> Permits {
+        let (bytes, Room([own, all])) = ((bytes + REQUEST_OVERHEAD_BYTES).min(STREAM_BYTES_MAX) as u32, self);
+        [own.acquire_many_owned(bytes).await, all.acquire_many_owned(bytes).await]
+            .map(|permit| permit.expect("the semaphores are never closed"))
     }
 }
 
 /// Inputs that take up room until the engine has dropped them.
 struct Waiting {
     inputs: Bytes,
-    _room: OwnedSemaphorePermit,
+    _room: Permits,
 }
 
 impl AsRef<[u8]> for Waiting {
@@ -77,7 +87,7 @@ impl Session {
         }
     }
 
-    fn pass_on(&mut self, room: OwnedSemaphorePermit) -> Result<(), Status> {
+    fn pass_on(&mut self, room: Permits) -> Result<(), Status> {
         let request = match (self.next.take(), std::mem::replace(&mut self.has_opened, true)) {
             (Some(produce_request::Body::Open(open)), false) => Request::Open(open),
             (Some(produce_request::Body::Inputs(frame)), true) => Request::Inputs(Inputs {

@@ -100,15 +100,13 @@ impl Model {
             let due = first.filter(|(_, alarm)| alarm.due < self.totals.time).map(|(key, _)| key.clone());
             armed.remove(&due.ok_or("P2: is a timer that is not due, has fired before, or was cancelled")?);
         }
-        let is_timer = |table: u32| {
-            self.catalog.tables[table as usize].value_type == <Alarm as twinlog_proto::Message>::NAME
-        };
         for op in Op::all(settled.effects).flatten() {
             match op {
-                Op::Put { table, key, value } if is_timer(table) => armed.insert(
-                    (table, key.into()),
-                    Alarm::decode(value).map_err(|error| format!("P8: {error}"))?,
-                ),
+                Op::Put { table, key, value } if self.catalog.tables[table as usize].is_timer() => armed
+                    .insert(
+                        (table, key.into()),
+                        Alarm::decode(value).map_err(|error| format!("P8: {error}"))?,
+                    ),
                 Op::Delete { table, key } => armed.remove(&(table, key.into())),
                 _ => None,
             };

@@ -102,7 +102,9 @@ fn batches_grow_with_quick_handlers_and_shrink_with_slow_ones() {
 fn a_scan_sees_one_transaction_while_a_large_table_changes() {
     let (mut primary, rows) =
         (Primary::new(ledger::app(), Limits { piece_bytes: 20_000, ..Limits::default() }), 70_000);
-    primary.send("", (0..rows).map(|account| deposit(account, 1)));
+    for accounts in [0..rows / 2, rows / 2..rows] {
+        primary.send("", accounts.map(|account| deposit(account, 1)));
+    }
     let (mut request, mut seen) = (
         Request::ReadState(StateRequest { table: ACCOUNTS.name().into(), ..StateRequest::default() }),
         BTreeMap::new(),

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use twinlog_proto::{
     Cause, Load, LoadFile, Loaded,
     packed::Packed,
-    system::{LOAD_BYTES_MAX, LOAD_ROWS_MAX},
+    system::{LOAD_BYTES_MAX, LOAD_FILES_MAX, LOAD_ROWS_MAX},
 };
 
 /// Decides what an error in one file means for a loader job.
@@ -125,7 +125,7 @@ impl<P: ErrorPolicy> Job<P> {
         Job {
             results,
             policy,
-            batch_files: batch_files.max(1),
+            batch_files: batch_files.clamp(1, LOAD_FILES_MAX),
             next_file: 0,
             batch: VecDeque::new(),
             has_failed: false,
@@ -141,7 +141,12 @@ impl<P: ErrorPolicy> Job<P> {
             }
             let files: Vec<_> = self.runnable().filter_map(|member| member.file.clone()).collect();
             match (files.is_empty(), self.batch.is_empty()) {
-                (false, _) => return Some(Need::Load(Load { files, commit: self.may_commit() })),
+                (false, _) => {
+                    // Once an error has been tolerated, more are likely, and one run can find them all.
+                    let go_on =
+                        self.batch.iter().any(|member| member.file.is_some() && member.error.is_some());
+                    return Some(Need::Load(Load { files, commit: self.may_commit(), go_on }));
+                }
                 (true, false) => self.end_batch(),
                 (true, true) => return None,
             }
