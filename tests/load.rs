@@ -79,8 +79,17 @@ fn a_second_run_loads_only_what_did_not_commit() {
         ["same rows as 1.csv", "other rows", "No such file"].iter().all(|cause| ran.stdout.contains(cause)),
         "{ran:?}"
     );
+    write_file(&cluster, 5, 'r');
+    assert_eq!(cluster.run("send 5.csv --type Transfer --json").ok().counts(), "committed=1 rejected=1");
+    assert!(
+        cluster
+            .run("load 5.csv --type Transfer")
+            .fails(1, "1 of 1")
+            .stdout
+            .contains("1 of its rows did not commit")
+    );
     cluster.run("load 1.csv sub/1.csv --type Transfer").fails(2, "the same name");
-    assert_eq!(cluster.balances("")[&1], 988);
+    assert_eq!(cluster.balances("")[&1], 987);
 }
 
 #[test]

@@ -45,6 +45,7 @@ fn stop_partition_parks_one_partition_durably_and_in_order() {
     let stopped = cluster.status()["stopped_partitions"].clone();
     assert_eq!((stopped.as_array().unwrap().len(), &stopped[0]["seq"]), (1, &json!(2)));
     assert_eq!(field(&held(&cluster, "--waiting"), "id"), json!(["first:2", "first:4", "second:1"]));
+    cluster.run("quarantine redrive first:4").fails(2, "has not been set aside");
     let resume = format!("resume --partition {}", stopped[0]["partition"]);
     assert!(cluster.run("status").ok().stdout.contains(&resume));
 
@@ -233,6 +234,7 @@ fn a_bad_rule_stops_start_up_with_its_line() {
         ("at_most = \"100\"", "such as 100/1m", 0),
         ("kind = \"io.*\"", "all beneath it", 0),
         ("report = \"dead-letters\"", "another channel", 0),
+        ("report = \"postings\"", "own messages", 1),
         ("input = \"Tranfser\"", "ledger.Transfer", 1),
     ];
     for (line, cause, lines_above) in cases {

@@ -37,10 +37,7 @@ fn holds_are_checked_in_order_and_expire_once_through_failovers() {
 #[test]
 fn a_backup_has_the_order_of_a_sorted_table() {
     let mut cluster = Cluster::start("--app book", "");
-    cluster.write(
-        "asks.csv",
-        "symbol,side,price,quantity\nA,SIDE_SELL,12,1\nA,SIDE_SELL,10,1\nA,SIDE_SELL,10,1\n",
-    );
+    cluster.write("asks.csv", "symbol,side,price,quantity\nA,SIDE_SELL,12,1\nA,sell,10,1\nA,2,10,1\n");
     cluster.run("send asks.csv --type Place").ok();
     cluster.fail_over();
     cluster

@@ -193,7 +193,7 @@ impl Route {
             (None, _) if heard.nodes.iter().all(Option::is_none) => "no node can be reached",
             (None, _) => "the cluster has no primary",
             (Some(_), Some(denial)) => denial,
-            (Some(_), None) => "the primary does not answer",
+            (Some(_), None) => "the primary has not answered; an input may be waiting for its next attempt",
         };
         Error::Unanswered { timeout, cause: cause.into() }
     }

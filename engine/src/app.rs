@@ -17,7 +17,8 @@ use crate::{
 pub struct App {
     pub(crate) name: String,
     pub(crate) tables: Vec<(&'static str, TableInfo)>,
-    pub(crate) channels: Vec<&'static str>,
+    /// Each with a type that it carries.
+    pub(crate) channels: Vec<(&'static str, &'static str)>,
     pub(crate) routes: Vec<Box<dyn Route>>,
     pub(crate) descriptors: Vec<&'static [u8]>,
     pub(crate) strategy: Option<Strategy>,
@@ -67,6 +68,12 @@ impl App {
         self.routes.iter().filter(|route| route.has_handler()).map(|route| route.input())
     }
 
+    /// Whether a channel's readers expect only the application's own messages, and so no report of a failure.
+    pub fn keeps_to_itself(&self, channel: &str) -> bool {
+        self.channels.iter().any(|(name, _)| *name == channel)
+            && !self.channels.contains(&(channel, Failure::NAME))
+    }
+
     /// The same application under another name.
     pub fn named(self, name: &str) -> App {
         App { name: name.into(), ..self }
@@ -81,7 +88,7 @@ impl App {
     /// Declares a channel. Declare one name several times to have it carry several types.
     pub fn channel<M: Message>(mut self, channel: Channel<M>) -> App {
         assert!(!CHANNELS.contains(&channel.name()), "the channel named {} is twinlog's own", channel.name());
-        self.channels.push(channel.name());
+        self.channels.push((channel.name(), M::NAME));
         self.described_by(M::DESCRIPTORS)
     }
 

@@ -11,6 +11,7 @@ use crate::{
     Action, Failed, Payload, Remedy, Rule,
     attempt::{Attempt, Scratch, check_size},
     batch::Batch,
+    error::cause,
     rules::Rate,
 };
 
@@ -65,7 +66,7 @@ impl Batch<'_> {
     }
 
     /// Asks the strategy and the rules. It changes nothing.
-    pub(crate) fn judge(&self, attempt: &Attempt, error: Vec<Cause>, scratch: &mut Scratch) -> Verdict {
+    pub(crate) fn judge(&self, attempt: &Attempt, mut error: Vec<Cause>, scratch: &mut Scratch) -> Verdict {
         let policy = &self.settings.policy;
         let rule = policy.rules.iter().find(|rule| rule.matches(attempt.kind.name, &error));
         let mut remedy =
@@ -73,6 +74,7 @@ impl Batch<'_> {
         let mut rate = rule.and_then(|rule| Some((rule_hash(rule), rule.at_most?)));
         if rate.take_if(|(rule, rate)| self.is_beyond(*rule, *rate)).is_some() {
             remedy.action = policy.on_failure;
+            error.push(cause("at-most", &"its rule has been applied too often, so on_failure is"));
         }
         let (mut failure, identity) = (self.describe(attempt, error, ""), attempt.identity());
         let current = scratch.buffers.current.take();

@@ -109,8 +109,14 @@ impl Batch<'_> {
         let Some(held) = &self.set_aside(source, *seq) else {
             let floor = self.state.system(SOURCES, source).map_or(0, |row| row.floor);
             let floor = if source == TIMER_SOURCE { self.state.totals.timers_fired } else { floor };
-            let outcome = if (1..=floor).contains(seq) { Outcome::Duplicate } else { Outcome::Refused };
-            let reason = format!("{}:{seq} is neither quarantined nor dead-lettered", clip(source));
+            let (outcome, why) = match self.held(source, *seq) {
+                Some(_) => (Outcome::Refused, "has not been set aside; `resume` lets it go on"),
+                None if (1..=floor).contains(seq) => {
+                    (Outcome::Duplicate, "is settled and not held; `log trace` shows how")
+                }
+                None => (Outcome::Refused, "is neither quarantined nor dead-lettered"),
+            };
+            let reason = format!("{}:{seq} {why}", clip(source));
             return Answer::new(outcome, hash, &reason).pack(&mut scratch.answers);
         };
         self.note(&format!("an operator redrove {source}:{seq}"));

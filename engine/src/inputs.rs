@@ -74,6 +74,7 @@ impl<'a> Batch<'a> {
         let denied = |denial| Interruption::Denied(caller, denial);
         self.admit(source, unread.seq).map_err(denied)?;
         let (name, first_seq, answer_bytes) = (source.name.clone(), unread.seq, self.answer_bytes);
+        let committed_before = self.state.totals.count(Outcome::Committed);
         let (mut scratch, mut last) = (self.scratch(), Taken::Answered);
         let result = unread.take_while(|seq, input, ahead| {
             if source.is_settled(seq) || last == Taken::Queued {
@@ -112,6 +113,8 @@ impl<'a> Batch<'a> {
             Ok(true)
         });
         self.answer_bytes = answer_bytes;
+        let committed = self.state.totals.count(Outcome::Committed) - committed_before;
+        source.row.uncommitted += (unread.seq - first_seq).saturating_sub(committed);
         let answered = first_seq..unread.seq - u64::from(last == Taken::Queued);
         if last == Taken::Queued {
             self.desk.listeners.insert((name.clone(), caller));
@@ -128,7 +131,7 @@ impl<'a> Batch<'a> {
         let (invalid, unavailable) = (DenialKind::Invalid, DenialKind::Unavailable);
         if self.stop.is_some() {
             Err(stopped())
-        } else if self.state.system(STOPS, &Stopped::source_of(name)).is_some() {
+        } else if let Some(name) = self.stopped_source(name) {
             Err(unavailable.because(format!("source {name} is stopped, until an operator resumes it")))
         } else if seq != row.floor + 1 {
             Err(invalid.because(format!("source {name} sent number {seq}, but {} is next", row.floor + 1)))
@@ -138,6 +141,16 @@ impl<'a> Batch<'a> {
             Err(unavailable.because(format!("{name}:{} waits in its partition", row.confirmed + 1)))
         } else {
             Err(invalid.because(format!("source {name} has left over {unconfirmed_max} answers unconfirmed")))
+        }
+    }
+
+    /// The name under which a source is stopped, if it is.
+    pub(crate) fn stopped_source(&self, name: &str) -> Option<String> {
+        match Stopped::source_of(name) {
+            ref stopped @ Stopped::Source(ref name) => {
+                self.state.system(STOPS, stopped).map(|_| name.clone())
+            }
+            _ => None,
         }
     }
 

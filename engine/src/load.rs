@@ -7,7 +7,7 @@ use twinlog_proto::{
     Bug, Cause, Load, LoadError, LoadFile, Loaded, Op, Outcome,
     packed::{Answer, Packed, Typed},
     planted,
-    system::{LOAD_FILES_MAX, LOAD_ROWS_MAX, LOADED_TYPE, STOPS, Stopped},
+    system::{LOAD_FILES_MAX, LOAD_ROWS_MAX, LOADED_TYPE},
 };
 
 use crate::{
@@ -114,7 +114,7 @@ impl Batch<'_> {
             format!("source {name} has taken other rows meanwhile")
         } else if !(row.ahead.is_empty() && row.offenders.is_empty())
             || source.is_owed(self.state)
-            || self.state.system(STOPS, &Stopped::source_of(name)).is_some()
+            || self.stopped_source(name).is_some()
         {
             format!("source {name} has a row that failed when it was sent; finish it with send")
         } else {

@@ -145,6 +145,7 @@ impl Batch<'_> {
         self.conclude(&attempt, verdict, &mut packed);
         self.remember_key(attempt.key, attempt.hash, &packed);
         source.settle(attempt.seq, attempt.hash);
+        source.row.uncommitted += 1;
         self.keep_answers(attempt.source, attempt.seq..attempt.seq + 1, packed)
     }
 }

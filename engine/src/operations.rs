@@ -19,8 +19,7 @@ impl Batch<'_> {
         match &mut operation.kind {
             Some(Kind::QuarantineOffenders(_)) => {
                 self.note("an operator set the known offenders aside");
-                let is_running =
-                    |batch: &Batch, name: &str| batch.stop_of(&Stopped::source_of(name), u64::MAX).is_none();
+                let is_running = |batch: &Batch, name: &str| batch.stopped_source(name).is_none();
                 self.quarantine_offenders(as_of, is_running)
             }
             Some(Kind::ResumeSource(name)) => self.resume_source(name, operation.quarantine, as_of),

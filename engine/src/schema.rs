@@ -46,7 +46,7 @@ impl Schema {
         let (timers, tables) =
             Vec::from_iter(tables).into_iter().partition(|(_, id)| catalog.tables[*id as usize].is_timer());
         let channels =
-            app.channels.iter().map(|name| (*name, add_name(&mut catalog.channels, name))).collect();
+            app.channels.iter().map(|(name, _)| (*name, add_name(&mut catalog.channels, name))).collect();
         for name in settings.policy.rules.iter().filter_map(|rule| rule.report.as_deref()) {
             add_name(&mut catalog.channels, name);
         }

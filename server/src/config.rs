@@ -155,19 +155,26 @@ impl Config {
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(config), |(_, rule)| Err((*rule).into()))
     }
 
-    /// Checks that every failure rule names a type that the application handles. A misspelt one would never match.
+    /// Checks the failure rules against the application. One for a misspelt type would never match.
     pub fn check_rules(&self, app: &App) -> Result<(), ConfigError> {
-        let is_idle = |rule: &&Spanned<Rule>| !app.handled_types().any(|name| rule.as_ref().is_for(name));
-        self.failure_rules.iter().find(is_idle).map_or(Ok(()), |rule| {
-            let line = 1 + self.text[..rule.span().start].matches('\n').count();
-            let (input, known) =
-                (rule.as_ref().input.as_deref().unwrap_or_default(), Vec::from_iter(app.handled_types()));
-            let cause = format!(
-                "the rule at line {line} is for {input}, but the input types are {}",
-                known.join(", ")
-            );
-            Err(ConfigError { path: self.folder.join(Config::FILE), cause })
-        })
+        for spanned in &self.failure_rules {
+            let (rule, known) = (spanned.as_ref(), Vec::from_iter(app.handled_types()));
+            let mistake = match (&rule.input, &rule.report) {
+                (Some(input), _) if !known.iter().any(|name| rule.is_for(name)) => {
+                    format!("is for {input}, but the input types are {}", known.join(", "))
+                }
+                (_, Some(channel)) if app.keeps_to_itself(channel) => {
+                    format!(
+                        "reports to {channel}, which carries the application's own messages; name a new channel"
+                    )
+                }
+                _ => continue,
+            };
+            let line = 1 + self.text[..spanned.span().start].matches('\n').count();
+            let cause = format!("the rule at line {line} {mistake}");
+            return Err(ConfigError { path: self.folder.join(Config::FILE), cause });
+        }
+        Ok(())
     }
 
     fn check_nodes(&self) -> Result<(), String> {

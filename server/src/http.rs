@@ -21,8 +21,8 @@ use tokio::{
     task::spawn_blocking,
     time::timeout,
 };
-use twinlog_client::{Client, Codec, CodecError, DenialKind, Error, Outcome, Producer};
-use twinlog_proto::system::{HTTP_SOURCES, NO_ROOM_FOR_KEY};
+use twinlog_client::{Client, Codec, CodecError, DenialKind, Error, Outcome, Producer, Stop, Stopped};
+use twinlog_proto::system::{HTTP_SOURCES, NO_ROOM_FOR_KEY, STOPS};
 
 use crate::Config;
 
@@ -135,6 +135,10 @@ impl Gateway {
             let mut cached = self.producer.lock().await;
             match cached.as_ref().filter(|producer| !producer.has_failed()) {
                 Some(producer) => Ok(producer.clone()),
+                None if client.get::<Stop>(STOPS.name, &Stopped::source_of(HTTP_SOURCES)).await?.is_some() => {
+                    let why = "a failure has stopped all HTTP inputs, until `resume --source http`; nothing was done";
+                    Err(DenialKind::Unavailable.because(why).into())
+                }
                 None => Ok(cached.insert(client.producer(HTTP_SOURCES).await?).clone()),
             }
         })

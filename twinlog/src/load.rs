@@ -109,6 +109,11 @@ impl Loader {
         if let Some(why) = repeats::other_rows(&mut spool, &source)? {
             anyhow::bail!("source {name} has already sent {why}. If these are new inputs, rename the file");
         }
+        anyhow::ensure!(
+            source.uncommitted == 0,
+            "it has been sent with send, and {} of its rows did not commit then. Put those in a file of their own",
+            source.uncommitted
+        );
         let count = spool.rows();
         if let Some(hashes) = spool.hashes([count].into())?.remove(&count).filter(|_| source.floor == 0) {
             let first = known.contents.entry((count, hashes.running)).or_insert_with(|| name.clone());

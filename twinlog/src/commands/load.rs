@@ -27,10 +27,10 @@ pub(super) struct Load {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     batch: u16,
     /// An error of this kind rolls the batch back and ends the job: file, rejected, or a handler's kind
-    #[arg(long, value_name = "KIND")]
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
     fatal: Vec<String>,
     /// An error of this kind undoes only its own file
-    #[arg(long, value_name = "KIND")]
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
     tolerate: Vec<String>,
     /// After any other error, later batches commit (batch), or are only checked (job)
     #[arg(long, default_value = "job", value_parser = ["batch", "job"])]

@@ -43,7 +43,7 @@ impl Quarantine {
             Quarantine::List { waiting, .. } => {
                 let rows: Vec<_> =
                     list(cluster, waiting).await?.iter().map(|held| describe(codec, held)).collect();
-                print(cluster, ["id", "reason", "type", "attempt", "error"], &rows)
+                print(cluster, ["id", "reason", "type", "attempt", "action", "error"], &rows)
             }
             Quarantine::Show(choice) => {
                 choice.held(cluster).await?.iter().try_for_each(|held| match describe(codec, held) {

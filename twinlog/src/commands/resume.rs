@@ -3,8 +3,12 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 use twinlog_client::{Stop, Stopped};
+use twinlog_proto::{
+    Source,
+    system::{HTTP_SOURCES, SOURCES, TIMER_SOURCE},
+};
 
-use super::{Cluster, status::Survey};
+use super::{Cluster, STATUS_PATIENCE, status::Survey};
 use crate::{output, program::bad_use};
 
 #[derive(clap::Args)]
@@ -31,6 +35,14 @@ impl Resume {
             Some(stopped) => self.resume_part(cluster, stopped).await?,
             None => self.resume_engines(cluster).await?,
         };
+        // With no primary there is nobody to ask, and `status` says why.
+        let stops = cluster.client.clone().with_timeout(STATUS_PATIENCE).stops().await.unwrap_or_default();
+        for (name, stop) in stops.iter().filter_map(|(what, stop)| Some((name_of(what)?, stop))) {
+            eprintln!(
+                "{}",
+                output::plain(&format!("{name} is stopped, on {}; see `status`", offender(stop)))
+            );
+        }
         if cluster.json {
             return output::line(json!({ "resumed": resumed, "quarantined": quarantined }));
         }
@@ -38,7 +50,7 @@ impl Resume {
             .iter()
             .try_for_each(|input| output::line(format_args!("quarantined {}", output::plain(input))))?;
         match resumed.as_slice() {
-            [] => output::line("it had not stopped; `status` shows what has"),
+            [] => output::line("nothing needed resuming"),
             _ => output::line(format_args!("resumed {}", output::plain(&resumed.join(" and ")))),
         }
     }
@@ -50,23 +62,29 @@ impl Resume {
         stopped: Stopped,
     ) -> anyhow::Result<(Vec<String>, Vec<String>)> {
         let (client, stops) = (&cluster.client, cluster.client.stops().await?);
-        let name = match &stopped {
+        match &stopped {
             Stopped::Partition(number) => {
                 let count = client.codec().await?.catalog().partitions;
                 if !(1..=count).contains(number) {
                     return Err(bad_use(format!("the partitions are 1 to {count}")));
                 }
                 client.resume_partition(*number, self.quarantine).await?;
-                format!("partition {number}")
             }
             Stopped::Source(name) | Stopped::Input(name, _) => {
+                if stopped != Stopped::source_of(HTTP_SOURCES)
+                    && name != TIMER_SOURCE
+                    && client.get::<Source>(SOURCES.name, name).await?.is_none()
+                {
+                    return Err(bad_use(output::plain(&format!(
+                        "there is no source {name}; `log status` lists them"
+                    ))));
+                }
                 client.resume_source(name, self.quarantine).await?;
-                format!("source {name}")
             }
-        };
+        }
         let stop = stops.iter().find(|(what, _)| *what == stopped).map(|(_, stop)| stop);
         Ok((
-            Vec::from_iter(stop.map(|_| name)),
+            Vec::from_iter(stop.and(name_of(&stopped))),
             Vec::from_iter(stop.filter(|_| self.quarantine).map(offender)),
         ))
     }
@@ -95,6 +113,14 @@ impl Resume {
             }
         }
         Ok((resumed, quarantined))
+    }
+}
+
+fn name_of(stopped: &Stopped) -> Option<String> {
+    match stopped {
+        Stopped::Partition(number) => Some(format!("partition {number}")),
+        Stopped::Source(name) => Some(format!("source {name}")),
+        Stopped::Input(..) => None,
     }
 }
 

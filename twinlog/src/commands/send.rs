@@ -240,7 +240,7 @@ impl Tally {
         }
         result.with_context(|| {
             format!(
-                "{unanswered} rows are unanswered; sent again under the same source, each takes effect once"
+                "{unanswered} of {rows} are unanswered; sent again under the same source, each takes effect once"
             )
         })?;
         if let Some(answer) = self.first_refusal {

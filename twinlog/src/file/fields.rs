@@ -1,6 +1,8 @@
 //! Which column or key fills which field, and how its text becomes a value.
 
-use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, Value};
+use prost_reflect::{
+    DynamicMessage, EnumDescriptor, EnumValueDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value,
+};
 use twinlog_client::Codec;
 
 use super::{number, quoted};
@@ -150,6 +152,9 @@ impl Field {
             () if self.is_number() => {
                 self.number(text, decimal_mark).map_err(|why| format!("{} {why}", quoted(text)))?
             }
+            () if let (Kind::Enum(kind), false) = (&self.kind, self.descriptor.is_list()) => {
+                enum_value(kind, text)?
+            }
             () => return self.fill_from_json(message, &self.as_json(text)),
         };
         message.set_field(&self.descriptor, value);
@@ -177,13 +182,6 @@ impl Field {
             Kind::Bool if ["false", "no", "0"].iter().any(|no| text.eq_ignore_ascii_case(no)) => {
                 "false".into()
             }
-            Kind::Enum(kind) => match kind
-                .values()
-                .find(|value| is_same_name(value.name(), text) || value.number().to_string() == text)
-            {
-                Some(value) => value.number().to_string(),
-                None => serde_json::Value::from(text).to_string(),
-            },
             _ => serde_json::Value::from(text).to_string(),
         }
     }
@@ -202,4 +200,19 @@ impl Field {
         };
         value.ok_or_else(|| format!("is out of range for {} ({:?})", self.descriptor.name(), self.kind))
     }
+}
+
+/// An enum's value by its number or its name, with or without the enum's own name before it.
+fn enum_value(kind: &EnumDescriptor, text: &str) -> Result<Value, String> {
+    let is_it =
+        |value: &EnumValueDescriptor| is_same_name(value.name(), text) || value.number().to_string() == text;
+    let in_full = format!("{}{text}", kind.name());
+    let value = kind
+        .values()
+        .find(is_it)
+        .or_else(|| kind.values().find(|value| is_same_name(value.name(), &in_full)));
+    value.map(|value| Value::EnumNumber(value.number())).ok_or_else(|| {
+        let names: Vec<_> = kind.values().map(|value| value.name().to_owned()).collect();
+        format!("{} is none of {}", quoted(text), names.join(", "))
+    })
 }
