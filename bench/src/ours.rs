@@ -167,6 +167,18 @@ impl Twinlog {
 /// Measures what the peers are not compared on, and returns a typical failover.
 pub async fn measure_alone(options: &Options) -> Result<Timeline> {
     let load = |rate| Load { shape: Twinlog::SHAPES[0], rate, seconds: options.seconds };
+    let (mut twinlog, mut books) = (Twinlog::start(options, ACCOUNTS).await?, Books::new(ACCOUNTS));
+    let Measured { p50_ms, p99_ms, .. } = load(Some(500_000.0)).run(&twinlog, &mut books).await?;
+    println!("| a steady 500000 a second | p50 {p50_ms:.2} ms, p99 {p99_ms:.1} ms |");
+    let timeline = twinlog
+        .time_failovers("kill -9, at 50000 a second", Signal::KILL, Some(50_000.0), &mut books)
+        .await?;
+    twinlog.time_failovers("kill -9, flat out", Signal::KILL, None, &mut books).await?;
+    twinlog.time_failovers("SIGSTOP, at 50000 a second", Signal::STOP, Some(50_000.0), &mut books).await?;
+    books.hot_from = books.transfers;
+    println!("| one hot account | {:.0} a second |", load(None).run(&twinlog, &mut books).await?.per_second);
+    twinlog.audit(&books).await?;
+    drop(twinlog);
     for accounts in [1_000_000, 10_000_000] {
         let (mut twinlog, mut books) = (Twinlog::start(options, accounts).await?, Books::new(accounts));
         let most =
@@ -179,17 +191,6 @@ pub async fn measure_alone(options: &Options) -> Result<Timeline> {
         }
         twinlog.audit(&books).await?;
     }
-    let (mut twinlog, mut books) = (Twinlog::start(options, ACCOUNTS).await?, Books::new(ACCOUNTS));
-    let Measured { p50_ms, p99_ms, .. } = load(Some(500_000.0)).run(&twinlog, &mut books).await?;
-    println!("| a steady 500000 a second | p50 {p50_ms:.2} ms, p99 {p99_ms:.1} ms |");
-    let timeline = twinlog
-        .time_failovers("kill -9, at 50000 a second", Signal::KILL, Some(50_000.0), &mut books)
-        .await?;
-    twinlog.time_failovers("kill -9, flat out", Signal::KILL, None, &mut books).await?;
-    twinlog.time_failovers("SIGSTOP, at 50000 a second", Signal::STOP, Some(50_000.0), &mut books).await?;
-    books.hot_from = books.transfers;
-    println!("| one hot account | {:.0} a second |", load(None).run(&twinlog, &mut books).await?.per_second);
-    twinlog.audit(&books).await?;
     Ok(timeline)
 }
 

@@ -22,6 +22,9 @@ pub struct Site {
 
 impl Site {
     pub fn new() -> Result<Site> {
+        // The disk stalls while it frees the last system's files, which is not the next one's doing.
+        rustix::fs::sync();
+        std::thread::sleep(Duration::from_secs(3));
         let folder = tempfile::tempdir()?;
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
         Ok(Site { servers: Vec::new(), ending: Signal::KILL, folder })
