@@ -2,6 +2,9 @@
 
 use std::{env, fs, io::Write};
 
+use serde_json::json;
+
+use crate::sql::rows;
 use crate::support::{Cluster, Ran, eventually};
 
 #[test]
@@ -52,4 +55,24 @@ fn assert_figures(cluster: &Cluster) {
     assert_eq!((balances.len(), balances.values().sum()), (2169, 10_326_174_000i64));
     assert_eq!([2, 1787, 89_597_016].map(|account| balances[&account]), [7_031_330, 8_836_280, 674_540]);
     cluster.assert_all_hold(&balances);
+
+    let outcomes = "SELECT type, outcome, reason, count(*) FROM inputs GROUP BY 1, 2, 3";
+    let expected = json!([
+        ["Deposit", "committed", null, 682],
+        ["Transfer", "committed", null, 1511],
+        ["Transfer", "rejected", "insufficient-funds", 4960]
+    ]);
+    assert_eq!(rows(cluster, outcomes), expected);
+    assert_eq!(
+        rows(cluster, "SELECT count(*), min(seq), max(seq) FROM outputs WHERE channel = 'postings'"),
+        json!([[2193, 1, 2193]])
+    );
+    let latest = "WITH accounts AS (SELECT key, CAST(value ->> 'balance' AS INT) balance, max(rowid) FROM writes GROUP BY key)";
+    assert_eq!(
+        rows(cluster, &format!("{latest} SELECT count(*), sum(balance) FROM accounts")),
+        json!([[2169, 10_326_174_000i64]])
+    );
+    let three =
+        format!("{latest} SELECT balance FROM accounts WHERE key IN (2, 1787, 89597016) ORDER BY key");
+    assert_eq!(rows(cluster, &three), json!([[7_031_330], [8_836_280], [674_540]]));
 }

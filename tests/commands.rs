@@ -124,7 +124,7 @@ fn read_state_and_log_show_what_was_committed() {
         ("read posts", "postings"),
         ("state acounts", "the tables are accounts"),
         ("state accounts seven", "whole number"),
-        ("state accounts --node witness", "has no state"),
+        ("state accounts --node witness", "is a witness"),
         ("resume c", "no node c"),
     ] {
         cluster.run(words).fails(2, cause);

@@ -5,13 +5,13 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::time::timeout;
-use tonic::{Response, Status};
+use tonic::{Response, Status, Streaming};
 use twinlog_proto::{
     Catalog, Denial, DenialKind, DropConsumerRequest, Entry, Leadership, LogRequest, Message, NodeStatus,
-    Nothing, Op, StateRequest, Timeline,
+    Nothing, Op, Piece, StateRequest, Timeline,
     key::Key,
     packed::{Malformed, Packed},
-    system::CATALOG,
+    system::{CATALOG, SOURCES},
 };
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 /// A connection to a cluster. It is cheap to clone, and needs a Tokio runtime.
 #[derive(Clone)]
 pub struct Client {
-    nodes: Arc<Nodes>,
+    pub(crate) nodes: Arc<Nodes>,
     pub(crate) timeout: Duration,
     window: Window,
 }
@@ -109,6 +109,11 @@ impl Client {
         )
     }
 
+    /// A transaction that is at least as late as any that had committed before the call.
+    pub async fn last_txn(&self) -> Result<u64> {
+        Ok(self.rows(SOURCES.name, Some(Vec::new())).await?.txn)
+    }
+
     /// At least one committed entry of the log, from transaction `from_txn` on.
     pub async fn log(&self, from_txn: u64) -> Result<Vec<Entry>> {
         let page = self.on_primary(LogRequest { from_txn }, |mut rpc, request| async move {
@@ -170,7 +175,7 @@ impl Client {
         self.route().call(self.timeout, once).await
     }
 
-    async fn on_node<T, F>(&self, node: usize, call: impl FnOnce(Rpc) -> F) -> Result<T>
+    pub(crate) async fn on_node<T, F>(&self, node: usize, call: impl FnOnce(Rpc) -> F) -> Result<T>
     where
         F: Future<Output = std::result::Result<T, Denial>>,
     {
@@ -180,10 +185,15 @@ impl Client {
     }
 }
 
+pub(crate) async fn next_piece(pieces: &mut Streaming<Piece>) -> std::result::Result<Piece, Denial> {
+    pieces.message().await?.ok_or(DenialKind::Unavailable.because("the node ended the stream"))
+}
+
 async fn read_rows(mut rpc: Rpc, request: StateRequest) -> std::result::Result<Rows, Denial> {
     let mut pieces = rpc.read_state(request).await?.into_inner();
     let mut rows = Rows::default();
-    while let Some(piece) = pieces.message().await? {
+    loop {
+        let piece = next_piece(&mut pieces).await?;
         rows.add(piece.rows.unwrap_or_default().ops)
             .map_err(|error| DenialKind::Invalid.because(error.to_string()))?;
         if piece.last {
@@ -192,7 +202,6 @@ async fn read_rows(mut rpc: Rpc, request: StateRequest) -> std::result::Result<R
             return Ok(Rows { txn: piece.txn, order, ..rows });
         }
     }
-    Err(DenialKind::Unavailable.because("the node ended the stream"))
 }
 
 impl Rows {

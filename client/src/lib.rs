@@ -19,6 +19,7 @@
 //! # Ok(()) }
 //! ```
 
+mod ask;
 mod client;
 mod codec;
 pub mod core;
@@ -26,9 +27,11 @@ mod operate;
 mod producer;
 mod route;
 mod subscription;
+mod verify;
 
 use std::time::Duration;
 
+pub use ask::Findings;
 pub use client::{Client, Rows};
 pub use codec::{Codec, CodecError, time_text};
 pub use producer::Producer;
@@ -36,6 +39,8 @@ pub use subscription::Subscription;
 pub use twinlog_proto::{
     Denial, DenialKind, Held, InputId, Message, Outcome, Stop, held::Reason, system::Stopped,
 };
+pub use twinlog_proto::{Finding, Overview, RowHistory, Show, Sql, StateAt, question::Kind as Question};
+pub use verify::Verification;
 
 pub use crate::core::{Answer, Output, Receipt};
 

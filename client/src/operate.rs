@@ -2,7 +2,6 @@
 
 use twinlog_proto::{
     Held, InputId, InputIds, Nothing, Operation, Redrive, Stop,
-    key::Key,
     operation::Kind,
     system::{HELD, STOPS, Stopped},
 };
@@ -76,7 +75,7 @@ impl Client {
 
     async fn operate(&self, kind: Kind, quarantine: bool) -> Result<()> {
         // If the call has to be repeated after a failover, it must not touch what has failed since.
-        let as_of = self.rows(STOPS.name, Some(Stopped::Partition(0).to_bytes())).await?.txn;
+        let as_of = self.last_txn().await?;
         let operation = Operation { as_of, quarantine, kind: Some(kind) };
         self.on_primary(operation, |mut rpc, request| async move { rpc.operate(request).await })
             .await

@@ -25,6 +25,7 @@ pub(crate) type Rpc = TwinlogClient<Channel>;
 
 /// The nodes, and what each last said of its leadership.
 pub(crate) struct Nodes {
+    pub urls: Vec<String>,
     pub rpcs: Vec<Rpc>,
     heard: watch::Receiver<Heard>,
     _watchers: JoinSet<()>,
@@ -48,11 +49,13 @@ impl Heard {
 
 impl Nodes {
     pub fn new(urls: impl Iterator<Item = String>) -> Result<Nodes> {
-        let rpcs = urls.map(|url| dial(&url).ok_or(Error::BadUrl(url))).collect::<Result<Vec<_>>>()?;
+        let urls = Vec::from_iter(urls);
+        let rpcs =
+            urls.iter().map(|url| dial(url).ok_or(Error::BadUrl(url.clone()))).collect::<Result<Vec<_>>>()?;
         let (tell, heard) = watch::channel(Heard { nodes: vec![None; rpcs.len()], timeline: 0 });
         let watchers =
             rpcs.iter().enumerate().map(|(node, rpc)| watch_node(node, rpc.clone(), tell.clone())).collect();
-        Ok(Nodes { rpcs, heard, _watchers: watchers })
+        Ok(Nodes { urls, rpcs, heard, _watchers: watchers })
     }
 
     pub async fn until_accepting(&self) {
@@ -61,6 +64,11 @@ impl Nodes {
             .wait_for(|heard| heard.leader().is_some_and(|(_, leader)| leader.accepting))
             .await
             .ok();
+    }
+
+    /// The place of the node that leads.
+    pub fn leader(&self) -> Option<usize> {
+        self.heard.borrow().leader().map(|(node, _)| node)
     }
 
     pub fn leadership(&self) -> Option<Leadership> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use twinlog_proto::{Denial, DenialKind, Failure, Op, Strike, system::CATALOG};
+use twinlog_proto::{Catalog, Denial, DenialKind, EarlierSchema, Failure, Op, Strike, system::CATALOG};
 
 use crate::{
     App, Caller, Request, Response, Settings,
@@ -117,8 +117,15 @@ impl Batch<'_> {
     /// Records what must stand before any handler runs. The batch holds nothing else, so that no read sees an
     /// earlier build's catalog, and no offender rolls it back.
     pub fn prepare(&mut self, strikes: &[Strike], pardoned: Option<u64>) {
-        let catalog = &self.desk.schema.catalog;
-        if self.state.system(CATALOG, &()).as_ref() != Some(catalog) {
+        let (catalog, stored) = (&mut self.desk.schema.catalog, self.state.system(CATALOG, &()));
+        if stored.as_ref() != Some(catalog) {
+            let is_outdated = |old: &Catalog| {
+                old.descriptors != catalog.descriptors || !catalog.tables.starts_with(&old.tables)
+            };
+            if let Some(Catalog { descriptors, tables, .. }) = stored.filter(is_outdated) {
+                catalog.earlier.retain(|earlier| earlier.last_txn >= self.state.totals.kept_after);
+                catalog.earlier.push(EarlierSchema { last_txn: self.txn - 1, descriptors, tables });
+            }
             self.state.record(Op::Note(&format!("application {} described", catalog.application)));
             self.state.set_system(CATALOG, &(), Some(catalog));
             self.state.sort_tables(catalog);

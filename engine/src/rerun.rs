@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use twinlog_proto::{
-    Catalog, Outcome, Transaction,
+    Catalog, Cause, Outcome, Transaction,
     packed::{Input, Malformed},
 };
 
 use crate::{
     App, Error, Settings, Tx,
-    error::Kind,
-    panics,
+    error::{Kind, clip},
+    fail, panics,
     queues::partition_of_key,
     route::{Buffers, Route},
     schema::Schema,
@@ -28,8 +28,16 @@ pub struct Rerun {
 impl Rerun {
     /// Starts from the empty state of a new cluster.
     pub fn new(app: Arc<App>, settings: &Settings) -> Rerun {
-        let (schema, mut state) =
-            (Schema::new(&app, settings, Catalog::initial()), State::new(Store::new(0, 1)));
+        Rerun::with(Schema::new(&app, settings, Catalog::initial()), app)
+    }
+
+    /// Starts from an empty state, with the ids of a cluster's catalog.
+    pub fn over(app: Arc<App>, catalog: Catalog) -> Rerun {
+        Rerun::with(Schema::new(&app, &Settings::default(), catalog), app)
+    }
+
+    fn with(schema: Schema, app: Arc<App>) -> Rerun {
+        let mut state = State::new(Store::new(0, 64));
         state.sort_tables(&schema.catalog);
         Rerun { app, schema, state }
     }
@@ -50,16 +58,34 @@ impl Rerun {
         self.state.apply(transaction)
     }
 
-    /// Runs an input, and undoes it. Returns its outcome and its packed effects, unless it fails or its type
-    /// has an async transform.
-    pub fn run(&mut self, source: &str, seq: u64, attempt: u64, input: Input) -> Option<(Outcome, Vec<u8>)> {
-        let route = route(&self.app, &self.schema, input).filter(|route| route.call_limits().is_none())?;
-        let savepoint = self.state.savepoint();
-        let mut tx = Tx { state: &mut self.state, schema: &self.schema, node: "", source, seq, attempt };
-        let result = match panics::catch(|| route.run(&mut tx, input.payload, &mut Buffers::default())) {
-            Ok(Ok(_)) => Some((Outcome::Committed, self.state.ops.clone())),
-            Err(Error(Kind::Rejection { .. })) => Some((Outcome::Rejected, Vec::new())),
-            _ => None,
+    /// Whether an input's type has an async transform, which [`run`](Self::run) leaves out.
+    pub fn calls_outside(&self, input: Input) -> bool {
+        route(&self.app, &self.schema, input).is_some_and(|route| route.call_limits().is_some())
+    }
+
+    /// Runs an input, and undoes it. Returns its outcome, its reason and its packed effects, or its failure.
+    pub fn run(
+        &mut self,
+        source: &str,
+        seq: u64,
+        attempt: u64,
+        node: &str,
+        input: Input,
+    ) -> Result<(Outcome, String, Vec<u8>), Vec<Cause>> {
+        let (route, savepoint) = (route(&self.app, &self.schema, input), self.state.savepoint());
+        let mut tx = Tx { state: &mut self.state, schema: &self.schema, node, source, seq, attempt };
+        let ran = panics::catch(|| {
+            let route = route.ok_or_else(|| fail("unknown-type", "this build has no handler for it"))?;
+            route
+                .run(&mut tx, input.payload, &mut Buffers::default())?
+                .map_err(|error| fail("undecodable", error))
+        });
+        let result = match ran {
+            Ok(_) => Ok((Outcome::Committed, String::new(), self.state.ops.clone())),
+            Err(Error(Kind::Rejection { reason, .. })) => {
+                Ok((Outcome::Rejected, clip(&reason).into(), Vec::new()))
+            }
+            Err(Error(Kind::Failure(error))) => Err(error),
         };
         self.state.roll_back(savepoint);
         result

@@ -107,6 +107,10 @@ impl Node {
                 has_state: self.snapshots.has_state(),
             };
             self.replica.set_fitness(fitness);
+            // So that whoever reads the folder afterwards knows what has committed.
+            if self.is_leaving {
+                self.replica.save_commit();
+            }
             self.replica.advance();
             self.announce_leadership();
         }
@@ -131,6 +135,16 @@ impl Node {
             && (is_replaced || !self.replica.has_heir() && (self.is_drained() || !self.replica.is_leader()))
     }
 
+    /// The log is committed and synced here up to this transaction.
+    pub fn committed(&self) -> u64 {
+        self.replica.commit()
+    }
+
+    /// Whether this node leads, and another data node keeps up with it.
+    pub fn has_backup(&self) -> bool {
+        self.drive.leading.is_some() && self.replica.has_second_copy()
+    }
+
     pub(crate) fn emit(&mut self, effect: Effect) {
         self.effects.push_back(effect);
     }
@@ -149,7 +163,8 @@ impl Node {
             && self.drive.fed + LAG_MAX >= self.replica.commit()
     }
 
-    pub(crate) fn is_disk_low(&self) -> bool {
+    /// Whether the disk is below its reserve.
+    pub fn is_disk_low(&self) -> bool {
         self.usage
             .is_some_and(|usage| usage.free_bytes < self.settings.disk_reserve_bytes + self.snapshots.bytes)
     }

@@ -25,6 +25,8 @@ pub enum DenialKind {
     HistoryChanged,
     /// Retention has dropped that part of the log.
     Gone,
+    /// A query has run into a limit on time or memory.
+    OverLimit,
 }
 
 impl DenialKind {
@@ -40,12 +42,13 @@ mod grpc {
 
     use super::{Denial, DenialKind};
 
-    const CODES: [(DenialKind, Code); 5] = [
+    const CODES: [(DenialKind, Code); 6] = [
         (DenialKind::Invalid, Code::InvalidArgument),
         (DenialKind::NotFound, Code::NotFound),
         (DenialKind::Fenced, Code::Aborted),
         (DenialKind::HistoryChanged, Code::FailedPrecondition),
         (DenialKind::Gone, Code::OutOfRange),
+        (DenialKind::OverLimit, Code::DeadlineExceeded),
     ];
 
     impl From<Denial> for Status {

@@ -81,6 +81,11 @@ pub fn running_hash(so_far: u64, content: u64) -> u64 {
     xxh3_64_with_seed(&content.to_le_bytes(), so_far)
 }
 
+/// A hash of one row. The sum over a table's rows is the same in whatever order they come.
+pub fn row_digest(table: u32, key: &[u8], value: &[u8]) -> u64 {
+    xxh3_64_with_seed(value, xxh3_64_with_seed(key, table.into()))
+}
+
 impl Entry {
     /// Where this entry stands in the log.
     pub fn position(&self) -> Position {
@@ -143,5 +148,21 @@ impl FromStr for InputId {
         let parse =
             |(source, seq): (&str, &str)| Some(InputId { source: source.into(), seq: seq.parse().ok()? });
         text.rsplit_once(':').and_then(parse).ok_or("an input is named SOURCE:SEQ, such as pay.csv:12")
+    }
+}
+
+impl FromStr for Show {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Show, Self::Err> {
+        let (first, last) = text.split_once("..").or(text.split_once('-')).unwrap_or((text, text));
+        let number =
+            |part: &str| if part.is_empty() { Some(0) } else { part.parse().ok().filter(|txn| *txn > 0) };
+        let range = number(first)
+            .zip(number(last))
+            .filter(|(first, last)| !text.is_empty() && (*last == 0 || first <= last));
+        let (first_txn, last_txn) =
+            range.ok_or("expected a transaction's number, from 1, or a range such as 5..9")?;
+        Ok(Show { first_txn, last_txn })
     }
 }

@@ -167,6 +167,20 @@ impl Catalog {
         }
     }
 
+    /// This catalog, with the descriptions that a transaction was written under.
+    pub fn as_of(&self, txn: u64) -> Catalog {
+        let mut catalog = Catalog { earlier: Vec::new(), ..self.clone() };
+        if let Some(schema) = self.earlier.iter().find(|schema| txn <= schema.last_txn) {
+            catalog.descriptors = schema.descriptors.clone();
+            catalog
+                .tables
+                .iter_mut()
+                .zip(&schema.tables)
+                .for_each(|(table, earlier)| table.clone_from(earlier));
+        }
+        catalog
+    }
+
     /// The id of the table with this name.
     pub fn table_id(&self, name: &str) -> Option<u32> {
         self.tables.iter().position(|table| table.name == name).map(|id| id as u32)

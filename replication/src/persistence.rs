@@ -157,6 +157,11 @@ impl Replica {
         wire::from_raft(message).into_iter().for_each(|message| self.send(to, Body::Raft(message)));
     }
 
+    /// Has how far the log is committed written to the disk.
+    pub fn save_commit(&mut self) {
+        self.state.commit = self.state.commit.max(self.commit());
+    }
+
     pub(crate) fn tick_writes(&mut self) {
         self.writes.waited += u32::from(!self.writes.is_idle());
         if self.writes.waited == STALL_TICKS {
@@ -164,7 +169,7 @@ impl Replica {
         }
         // Saving the commit lets a restart apply the log without a leader, and tells rot from a torn write.
         if self.every(2 * SILENCE_TICKS) && !self.writes.is_stalled() {
-            self.state.commit = self.state.commit.max(self.commit());
+            self.save_commit();
             if self.is_witness() {
                 self.trim(self.writes.saved.commit);
             }

@@ -9,22 +9,23 @@ use tonic::{Request, Response, Status, Streaming, service::Routes};
 use twinlog_engine::Request as EngineRequest;
 use twinlog_node::{Call, Reply};
 use twinlog_proto::{
-    AcknowledgeRequest, Delivery, DropConsumerRequest, Leadership, LogPage, LogRequest, NodeStatus, Nothing,
-    Operation, Piece, ProduceRequest, ProduceResponse, REQUEST_BYTES_MAX, StateRequest, SubscribeRequest,
-    Timeline,
+    AcknowledgeRequest, Delivery, DropConsumerRequest, Finding, Leadership, LogPage, LogRequest, NodeStatus,
+    Nothing, Operation, Piece, ProduceRequest, ProduceResponse, Question, REQUEST_BYTES_MAX, StateRequest,
+    SubscribeRequest, Timeline,
     twinlog_server::{Twinlog, TwinlogServer},
 };
 
 use crate::{
     hub::Handle,
+    questions::Questions,
     session::{Room, Session},
 };
 
 type Unary<T> = Result<Response<T>, Status>;
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
 
-pub(crate) async fn routes(node: Handle) -> anyhow::Result<Routes> {
-    let api = Api { node, room: Room::default() };
+pub(crate) async fn routes(node: Handle, questions: Option<Questions>) -> anyhow::Result<Routes> {
+    let api = Api { node, questions, room: Room::default() };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TwinlogServer<Api>>().await;
     let reflection = || {
@@ -39,6 +40,8 @@ pub(crate) async fn routes(node: Handle) -> anyhow::Result<Routes> {
 
 struct Api {
     node: Handle,
+    /// A witness has none.
+    questions: Option<Questions>,
     room: Room,
 }
 
@@ -58,6 +61,7 @@ pub(crate) fn unexpected(reply: Reply) -> Status {
 
 #[tonic::async_trait]
 impl Twinlog for Api {
+    type AskStream = Responses<Finding>;
     type WatchStream = Responses<Leadership>;
     type ProduceStream = Responses<ProduceResponse>;
     type SubscribeStream = Responses<Delivery>;
@@ -103,6 +107,16 @@ impl Twinlog for Api {
                 };
                 next = (!piece.last).then_some(EngineRequest::NextPiece);
                 yield piece;
+            }
+        })))
+    }
+
+    async fn ask(&self, request: Request<Question>) -> Unary<Self::AskStream> {
+        let questions = self.questions.as_ref().ok_or_else(|| Status::unavailable("a witness has no log"))?;
+        let mut findings = questions.ask(request.into_inner()).await?;
+        Ok(Response::new(Box::pin(try_stream! {
+            while let Some(finding) = findings.recv().await {
+                yield finding?;
             }
         })))
     }

@@ -1,5 +1,7 @@
 //! The HTTP API. It is a client of the cluster like any other, so every node can take every request.
 
+mod log;
+
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
@@ -14,6 +16,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+use futures_util::Stream;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{
@@ -44,6 +47,7 @@ pub(crate) fn routes(config: &Config) -> Router {
         .route("/v1/inputs/{type}", post(post_input))
         .route("/v1/state/{table}/{key}", get(get_row))
         .route("/v1/channels/{name}", get(get_channel))
+        .merge(log::routes())
         .route("/healthz", get("ok\n"))
         .layer(DefaultBodyLimit::max(JSON_FACTOR * config.max_input_size.0 as usize + 4096))
         .with_state(Arc::new(gateway))
@@ -84,6 +88,7 @@ impl From<Error> for Problem {
             Error::Denied(denial) if denial.kind == DenialKind::Invalid => StatusCode::BAD_REQUEST,
             Error::Denied(denial) if denial.kind == DenialKind::NotFound => StatusCode::NOT_FOUND,
             Error::Denied(denial) if denial.kind == DenialKind::Gone => StatusCode::GONE,
+            Error::Denied(denial) if denial.kind == DenialKind::OverLimit => StatusCode::UNPROCESSABLE_ENTITY,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Problem(status, error.to_string())
@@ -208,7 +213,11 @@ async fn post_input(
 async fn get_row(
     State(gateway): State<Arc<Gateway>>,
     Path((table, key)): Path<(String, String)>,
+    given: Result<Query<log::At>, QueryRejection>,
 ) -> Result<Response, Problem> {
+    if let Some(at) = parameters(given)?.at {
+        return log::row_at(&gateway, table, key, at).await;
+    }
     let codec = gateway.codec().await?;
     let table = codec.table(&table)?;
     let rows = gateway.client().await?.rows(&table.name, Some(Codec::parse_key(table, &key)?)).await?;
@@ -232,7 +241,7 @@ async fn get_channel(
     Path(name): Path<String>,
     query: Result<Query<ChannelQuery>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let Query(query) = query.map_err(|rejection| Problem(rejection.status(), rejection.body_text()))?;
+    let query = parameters(query)?;
     let mut codec = gateway.codec().await?;
     let outputs = gateway.client().await?.subscribe(&name).from(query.from);
     let mut outputs = if query.follow == Some(false) { outputs.until_end() } else { outputs };
@@ -251,7 +260,14 @@ async fn get_channel(
             tokio::task::yield_now().await;
         }
     };
-    let body =
-        Body::from_stream::<futures_util::stream::BoxStream<anyhow::Result<Vec<u8>>>>(Box::pin(chunks));
-    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+    Ok(lines(chunks))
+}
+
+fn parameters<T>(given: Result<Query<T>, QueryRejection>) -> Result<T, Problem> {
+    given.map(|Query(given)| given).map_err(|rejection| Problem(rejection.status(), rejection.body_text()))
+}
+
+/// A response of JSON lines.
+fn lines(chunks: impl Stream<Item = anyhow::Result<Vec<u8>>> + Send + 'static) -> Response {
+    ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)).into_response()
 }

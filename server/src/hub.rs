@@ -13,8 +13,10 @@ use tokio::{
     sync::{mpsc, watch},
     time::{Instant, MissedTickBehavior, interval, sleep},
 };
+use twinlog_engine::Command;
 use twinlog_node::{Call, Effect, Event, Node, Notice, Reply, Ticket};
 use twinlog_proto::{Denial, DenialKind, Leadership};
+use twinlog_query::Tap;
 
 use crate::{
     peers::Links,
@@ -103,14 +105,15 @@ pub(crate) struct Hub {
     lines: HashMap<Ticket, Replies>,
     leadership: watch::Sender<Leadership>,
     deadline: Option<Instant>,
+    tap: Arc<Tap>,
 }
 
 impl Hub {
-    pub fn new(node: Node) -> (Hub, Handle) {
+    pub fn new(node: Node, tap: Arc<Tap>) -> (Hub, Handle) {
         let ((sender, messages), (leadership, watcher)) =
             (mpsc::unbounded_channel(), watch::channel(Leadership::default()));
         let handle = Handle { messages: sender, tickets: Arc::default(), leadership: watcher };
-        (Hub { node, messages, lines: HashMap::new(), leadership, deadline: None }, handle)
+        (Hub { node, messages, lines: HashMap::new(), leadership, deadline: None, tap }, handle)
     }
 
     pub async fn run(mut self, tick: Duration, workers: Workers, links: Links) -> anyhow::Result<()> {
@@ -130,6 +133,9 @@ impl Hub {
             while let Some(effect) = self.node.poll() {
                 self.carry_out(effect, &workers, &links)?;
             }
+            self.tap.committed.store(self.node.committed(), Ordering::Relaxed);
+            self.tap.has_backup.store(self.node.has_backup(), Ordering::Relaxed);
+            self.tap.is_disk_low.store(self.node.is_disk_low(), Ordering::Relaxed);
         }
         sleep(LINGER).await;
         Ok(())
@@ -155,7 +161,12 @@ impl Hub {
     fn carry_out(&mut self, effect: Effect, workers: &Workers, links: &Links) -> anyhow::Result<()> {
         match effect {
             Effect::Send(to, frame) => links.send(to, frame),
-            Effect::Engine(command) => drop(workers.engine.send(command)),
+            Effect::Engine(command) => {
+                if let Command::Apply(entry) = &command {
+                    self.tap.offer(entry);
+                }
+                workers.engine.send(command).ok();
+            }
             Effect::Log(job) => drop(workers.log.send(job)),
             Effect::Snapshot(job) => drop(workers.snapshots.send(job)),
             Effect::Reply(ticket, reply) => {

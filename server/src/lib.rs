@@ -8,6 +8,7 @@ mod grpc;
 mod http;
 mod hub;
 mod peers;
+mod questions;
 mod session;
 mod watchdog;
 mod wire;
@@ -29,11 +30,12 @@ use tonic::{
 use twinlog_engine::{App, Engine, SharedMarks};
 use twinlog_node::{Event, Node};
 use twinlog_proto::{Member, NodeState};
+use twinlog_query::Tap;
 use twinlog_txlog::{Folder, Log, SnapshotFile};
 
 pub use config::{Config, ConfigError, NodeConfig};
 
-use crate::{hub::Hub, watchdog::MarkFile, workers::Workers};
+use crate::{hub::Hub, questions::Questions, watchdog::MarkFile, workers::Workers};
 
 const SPARE_DESCRIPTORS: u64 = 64;
 
@@ -59,7 +61,9 @@ pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<(
         describe(&fresh),
     );
 
-    let (hub, handle) = Hub::new(Node::new(recovered, config.node_settings(), fastrand::u64(..)));
+    let tap = Arc::<Tap>::default();
+    let questions = (!me.witness).then(|| Questions::start(&path, tap.clone())).transpose()?;
+    let (hub, handle) = Hub::new(Node::new(recovered, config.node_settings(), fastrand::u64(..)), tap);
     let marks: SharedMarks = Arc::new(MarkFile::open(&path).with_context(in_folder)?);
     let engine =
         Engine::new(Arc::new(app), config.engine_settings(&me.name), marks.clone(), fastrand::u64(..));
@@ -68,7 +72,7 @@ pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<(
     let links = peers::connect(config, me, members, &handle);
     let leave = handle.clone();
     tokio::spawn(told_to_end.map(move |()| leave.tell(Event::Leave)));
-    let routes = grpc::routes(handle).await?.into_axum_router().merge(http::routes(config));
+    let routes = grpc::routes(handle, questions).await?.into_axum_router().merge(http::routes(config));
     let api = Server::builder()
         .accept_http1(true)
         .initial_stream_window_size(2 << 20)

@@ -9,9 +9,9 @@ use twinlog_proto::{
     Alarm, Catalog, Entry, Failure, InputId, Message, Op, Outcome, Totals, Transaction,
     key::Key,
     packed::Packed,
+    row_digest,
     system::{CHANNELS, DUE, HELD, SystemTable},
 };
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::settling::{Settled, Settlements};
 
@@ -38,10 +38,6 @@ pub struct Applied {
     pub outcomes: Vec<Outcome>,
     /// Its failed attempts.
     pub failures: Vec<Failure>,
-}
-
-pub(crate) fn row_digest(table: u32, key: &[u8], value: &[u8]) -> u64 {
-    xxh3_64_with_seed(value, xxh3_64_with_seed(key, table.into()))
 }
 
 fn decode<M: Message>(bytes: &[u8]) -> M {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use twinlog_client::{Answer, Output};
 use twinlog_engine::Settings;
-use twinlog_proto::{Entry, InputId, Op, Outcome, Piece, Position, packed::Packed};
+use twinlog_proto::{Entry, InputId, Op, Outcome, Piece, Position, packed::Packed, row_digest};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
     Report, Simulation, count,
-    model::{Applied, Model, row_digest},
+    model::{Applied, Model},
     scenario::Scenario,
 };
 

@@ -78,12 +78,15 @@ impl Model {
         if outcome != Outcome::Committed && !effects.is_empty() {
             return Err("P7: left writes or outputs".into());
         }
-        if !self.reruns || !matches!(outcome, Outcome::Committed | Outcome::Rejected) {
+        if !self.reruns
+            || self.rerun.calls_outside(input)
+            || !matches!(outcome, Outcome::Committed | Outcome::Rejected)
+        {
             return Ok(());
         }
         let attempt = 1 + self.settlements.failed_attempts.get(&(source.into(), seq)).unwrap_or(&0);
-        match self.rerun.run(source, seq, attempt, input) {
-            Some(again) if (again.0, &again.1[..]) != (outcome, effects) => {
+        match self.rerun.run(source, seq, attempt, "", input) {
+            Ok(again) if (again.0, &again.2[..]) != (outcome, effects) => {
                 Err("P3: does something else when run alone on the state before it".into())
             }
             _ => Ok(()),

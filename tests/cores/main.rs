@@ -5,6 +5,7 @@ mod engine;
 mod examples;
 mod handlers;
 mod primary;
+mod replay;
 mod rules;
 mod simulator;
 mod takeover;

@@ -14,7 +14,10 @@ mod simulate;
 mod status;
 pub(crate) mod up;
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{Parser, Subcommand};
 use twinlog_client::Client;
@@ -62,7 +65,6 @@ enum Command {
     /// Print a table, or one row of it
     State(read::State),
     /// Look into the transaction log
-    #[command(subcommand)]
     Log(log::Log),
     /// Restart engines, a partition or a source that a failure has stopped
     Resume(resume::Resume),
@@ -88,6 +90,12 @@ struct Cluster {
 }
 
 impl Cluster {
+    fn open(folder: &Path, json: bool) -> anyhow::Result<Cluster> {
+        let config = Config::load(folder)?;
+        let client = Client::new(config.nodes.iter().map(NodeConfig::url))?.with_timeout(PATIENCE);
+        Ok(Cluster { config, client, json })
+    }
+
     /// A node, and its place among the client's.
     fn node(&self, name: &str) -> anyhow::Result<(usize, &NodeConfig)> {
         find_node(&self.config, name)
@@ -122,22 +130,20 @@ pub(crate) fn run(Arguments { folder, json, command }: Arguments, program: Progr
         Command::Simulate(simulate) => return simulate.run(program, json),
         command => command,
     };
-    let config = Config::load(&folder)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         let command = match command {
-            Command::Node(node) => return node.run(&config, program).await,
-            Command::Up => return up::run(&config, program).await,
+            Command::Node(node) => return node.run(&Config::load(&folder)?, program).await,
+            Command::Up => return up::run(&Config::load(&folder)?, program).await,
+            Command::Log(log) => return log.run(&folder, json, program).await,
+            Command::State(state) => return state.run(&folder, json).await,
             command => command,
         };
-        let client = Client::new(config.nodes.iter().map(NodeConfig::url))?.with_timeout(PATIENCE);
-        let cluster = &Cluster { config, client, json };
+        let cluster = &Cluster::open(&folder, json)?;
         match command {
             Command::Status(status) => status.run(cluster).await,
             Command::Send(send) => send.run(cluster, program).await,
             Command::Read(read) => read.run(cluster).await,
-            Command::State(state) => state.run(cluster).await,
-            Command::Log(log) => log.run(cluster).await,
             Command::Resume(resume) => resume.run(cluster).await,
             Command::Load(load) => load.run(cluster).await,
             Command::Quarantine(quarantine) => quarantine.run(cluster).await,

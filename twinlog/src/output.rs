@@ -5,6 +5,10 @@ use std::{
     io::{self, ErrorKind, Write},
 };
 
+use serde_json::Value;
+
+const WIDTH_MAX: usize = 120;
+
 /// Whoever read our output has closed the pipe, which is no fault.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
@@ -34,28 +38,31 @@ pub(crate) fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// Prints rows in aligned columns.
-pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> anyhow::Result<()> {
-    let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    rows.iter().try_for_each(|row| {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{:width$}", plain(cell))).collect();
-        line(cells.join("  ").trim_end())
-    })
+/// Prints rows in aligned columns. A very long cell does not widen the others.
+pub(crate) fn table(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> anyhow::Result<()> {
+    let rows: Vec<Vec<String>> =
+        rows.into_iter().map(|row| row.into_iter().map(|cell| plain(&cell)).collect()).collect();
+    let width = |column| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell: &String| cell.chars().count()).max()
+    };
+    let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(WIDTH_MAX)).collect();
+    let lines = rows.iter().map(|row| {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("{}\n", cells.join("  ").trim_end())
+    });
+    flush(&mut lines.collect::<String>().into_bytes())
+}
+
+pub(crate) fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        value => value.to_string(),
+    }
 }
 
 /// Prints some fields of JSON objects as a table with a header.
-pub(crate) fn json_table<const N: usize>(
-    fields: [&str; N],
-    objects: &[serde_json::Value],
-) -> anyhow::Result<()> {
-    let cell = |value: &serde_json::Value| match value {
-        serde_json::Value::Null => "-".into(),
-        serde_json::Value::String(text) => text.clone(),
-        value => value.to_string(),
-    };
+pub(crate) fn json_table<const N: usize>(fields: [&str; N], objects: &[Value]) -> anyhow::Result<()> {
     let rows = objects.iter().map(|object| fields.map(|field| cell(&object[field])));
     table(std::iter::once(fields.map(|field| field.replace('_', " "))).chain(rows))
 }

@@ -21,6 +21,7 @@ const FREE_PAUSE: Duration = Duration::from_millis(20);
 /// A [`Disk`] that is a folder of the file system, private to its owner.
 pub struct Folder {
     path: PathBuf,
+    is_writable: bool,
     /// The files used last, the latest at the end.
     open: Vec<(String, File)>,
 }
@@ -34,7 +35,12 @@ impl Folder {
         for parent in path.ancestors().skip(1).take(created) {
             File::open(parent)?.sync_all()?;
         }
-        Ok(Folder { path, open: Vec::new() })
+        Ok(Folder { path, is_writable: true, open: Vec::new() })
+    }
+
+    /// The folder at `path`, whose files are opened for reading only.
+    pub fn read_only(path: &Path) -> Folder {
+        Folder { path: path.into(), is_writable: false, open: Vec::new() }
     }
 
     /// Keeps other processes out for as long as the file returned stays open.
@@ -74,7 +80,7 @@ impl Folder {
             Some(place) => self.open.remove(place),
             None => {
                 let mut options = OpenOptions::new();
-                options.read(true).write(true).create(create).mode(0o600);
+                options.read(true).write(self.is_writable).create(create).mode(0o600);
                 (name.into(), options.open(self.path.join(name)).map_err(named)?)
             }
         };

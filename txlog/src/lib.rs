@@ -3,6 +3,7 @@
 //! This crate stores bytes. It knows nothing of handlers, roles or the network, and reaches files only
 //! through the [`Disk`] trait, so that the simulator can tear and rot them.
 
+mod archive;
 mod disk;
 mod folder;
 mod log;
@@ -16,11 +17,12 @@ mod terms;
 
 use std::{fmt, io};
 
+pub use archive::{Archive, past_snapshot, past_snapshots};
 pub use disk::Disk;
 pub use folder::Folder;
 pub use log::{Log, LogDone, LogJob, LogLimits, Recovered, Usage, Write};
 pub use memory::MemoryDisk;
-pub use snapshot::{SnapshotDone, SnapshotFile, SnapshotJob};
+pub use snapshot::{SNAPSHOT_FILE, SnapshotDone, SnapshotFile, SnapshotJob};
 pub use terms::Terms;
 
 /// Where some bytes are stored.

@@ -22,6 +22,8 @@ impl ManifestFiles {
     /// Reads the newer sound copy and writes both again. A folder with nothing in it gets `fresh`.
     pub fn open(disk: &mut impl Disk, has_segments: bool, fresh: Manifest) -> Result<ManifestFiles, Error> {
         let copies = [read(disk, COPIES[0])?, read(disk, COPIES[1])?];
+        // A killed process may have left them in the page cache.
+        (0..2).filter(|copy| copies[*copy].is_some()).try_for_each(|copy| disk.sync(COPIES[copy]))?;
         let newest =
             (0..2).max_by_key(|copy| copies[*copy].as_ref().map(|copy| copy.generation)).unwrap_or(0);
         let mut files = match copies.into_iter().nth(newest).flatten() {
@@ -30,12 +32,7 @@ impl ManifestFiles {
             None if !has_segments && disk.length(COPIES[1])? == 0 => {
                 ManifestFiles { manifest: fresh, generation: 0 }
             }
-            None => {
-                return Err(match (&disk.read(COPIES[0], 0, 1)?[..], &disk.read(COPIES[1], 0, 1)?[..]) {
-                    ([one], [other]) if one == other && *one > record::VERSION => Error::Version(*one),
-                    _ => Error::Manifest,
-                });
-            }
+            None => return Err(why_unreadable(disk)?),
         };
         // After a failed sync a copy may be sound in the page cache only, so the one relied on is kept
         // untouched until the other is durable.
@@ -59,10 +56,25 @@ impl ManifestFiles {
     }
 }
 
-/// Reads one copy. A sound one is synced, since a killed process may have left it in the page cache.
+/// The newer sound copy. It changes nothing.
+pub fn peek(disk: &mut impl Disk) -> Result<Manifest, Error> {
+    let copies = [read(disk, COPIES[0])?, read(disk, COPIES[1])?];
+    match copies.into_iter().flatten().max_by_key(|copy| copy.generation) {
+        Some(files) => Ok(files.manifest),
+        None => Err(why_unreadable(disk)?),
+    }
+}
+
+fn why_unreadable(disk: &mut impl Disk) -> io::Result<Error> {
+    Ok(match (&disk.read(COPIES[0], 0, 1)?[..], &disk.read(COPIES[1], 0, 1)?[..]) {
+        ([one], [other]) if one == other && *one > record::VERSION => Error::Version(*one),
+        _ => Error::Manifest,
+    })
+}
+
+/// Reads one copy.
 fn read(disk: &mut impl Disk, copy: &str) -> io::Result<Option<ManifestFiles>> {
     let Some((header, payload)) = record::read(disk, copy, 0)? else { return Ok(None) };
-    disk.sync(copy)?;
     let manifest = Manifest::decode(payload).ok().filter(is_consistent);
     Ok(manifest.map(|manifest| ManifestFiles { manifest, generation: header.index }))
 }

@@ -9,7 +9,8 @@ use twinlog_proto::Piece;
 
 use crate::{Disk, Place, record};
 
-const COMPLETE: &str = "snapshot";
+/// The name of the latest snapshot.
+pub const SNAPSHOT_FILE: &str = "snapshot";
 const PARTIAL: &str = "snapshot.partial";
 /// Syncing as it goes keeps a snapshot from holding up the log's syncs with one large flush.
 const UNSYNCED_BYTES_MAX: u64 = 2 << 20;
@@ -43,16 +44,44 @@ pub enum SnapshotDone {
 /// Reads and writes a node's snapshot.
 pub struct SnapshotFile<D> {
     disk: D,
-    read_to: u64,
-    reading_txn: u64,
+    reading: Pieces,
     written_to: u64,
     synced_to: u64,
+}
+
+/// How far a snapshot has been read.
+pub(crate) struct Pieces {
+    file: String,
+    offset: u64,
+    number: u64,
+    txn: u64,
+}
+
+impl Pieces {
+    pub fn new(file: &str) -> Pieces {
+        Pieces { file: file.into(), offset: 0, number: 0, txn: 0 }
+    }
+
+    pub fn place(&self) -> Place {
+        Place { file: self.file.clone(), offset: self.offset }
+    }
+
+    /// The next piece, unless it is missing or damaged.
+    pub fn next(&mut self, disk: &mut impl Disk) -> io::Result<Option<Piece>> {
+        let Some((header, payload)) = record::read(disk, &self.file, self.offset)? else { return Ok(None) };
+        let belongs =
+            |piece: &Piece| header.index == self.number && (self.number == 0 || piece.txn == self.txn);
+        let Some(piece) = Piece::decode(payload).ok().filter(belongs) else { return Ok(None) };
+        (self.offset, self.number, self.txn) =
+            (self.offset + header.record_bytes(), self.number + 1, piece.txn);
+        Ok(Some(piece))
+    }
 }
 
 impl<D: Disk> SnapshotFile<D> {
     /// The snapshot on `disk`, which need not exist.
     pub fn new(disk: D) -> Self {
-        SnapshotFile { disk, read_to: 0, reading_txn: 0, written_to: 0, synced_to: 0 }
+        SnapshotFile { disk, reading: Pieces::new(SNAPSHOT_FILE), written_to: 0, synced_to: 0 }
     }
 
     /// Does one job. Discarding has no result.
@@ -60,9 +89,7 @@ impl<D: Disk> SnapshotFile<D> {
         match job {
             SnapshotJob::Read(number) => {
                 let done = self.read(number).ok().flatten();
-                Some(done.unwrap_or_else(|| {
-                    SnapshotDone::Damaged(Place { file: COMPLETE.into(), offset: self.read_to })
-                }))
+                Some(done.unwrap_or_else(|| SnapshotDone::Damaged(self.reading.place())))
             }
             SnapshotJob::Write(number, piece) => Some(match self.write(number, &piece) {
                 Ok(()) => SnapshotDone::Written(self.written_to),
@@ -78,20 +105,12 @@ impl<D: Disk> SnapshotFile<D> {
 
     fn read(&mut self, number: u64) -> io::Result<Option<SnapshotDone>> {
         if number == 0 {
-            self.read_to = 0;
-            if !self.disk.list()?.iter().any(|file| file == COMPLETE) {
+            self.reading = Pieces::new(SNAPSHOT_FILE);
+            if !self.disk.list()?.iter().any(|file| file == SNAPSHOT_FILE) {
                 return Ok(Some(SnapshotDone::Absent));
             }
         }
-        let Some((header, payload)) = record::read(&mut self.disk, COMPLETE, self.read_to)? else {
-            return Ok(None);
-        };
-        let belongs =
-            |piece: &Piece| header.index == number && (number == 0 || piece.txn == self.reading_txn);
-        let Some(piece) = Piece::decode(payload).ok().filter(belongs) else { return Ok(None) };
-        self.reading_txn = piece.txn;
-        self.read_to += header.record_bytes();
-        Ok(Some(SnapshotDone::Read(piece, self.read_to)))
+        Ok(self.reading.next(&mut self.disk)?.map(|piece| SnapshotDone::Read(piece, self.reading.offset)))
     }
 
     fn write(&mut self, number: u64, piece: &Piece) -> io::Result<()> {
@@ -106,7 +125,7 @@ impl<D: Disk> SnapshotFile<D> {
             self.synced_to = self.written_to;
         }
         if piece.last {
-            self.disk.rename(PARTIAL, COMPLETE)?;
+            self.disk.rename(PARTIAL, SNAPSHOT_FILE)?;
             self.disk.sync_folder()?;
         }
         Ok(())

@@ -1,44 +1,128 @@
-//! `log status` and `log show`
+//! `log`
 
-use anyhow::{Context, ensure};
+pub(super) mod asking;
+mod query;
+mod words;
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
-use twinlog_client::{Codec, time_text};
-use twinlog_proto::{
-    Entry, Failure, Op, Source,
-    packed::{Packed, Typed},
-    system::SOURCES,
-};
+use twinlog_client::Error;
+use twinlog_proto::{DenialKind, InputId, Overview, RowHistory, Show, Verify, question::Kind};
+use twinlog_query::{History, Replay};
 
-use super::{Cluster, operate::consumers, status::Survey};
-use crate::output;
+use self::asking::{Asked, Where, by_lines, locally};
+use super::{Cluster, status::Survey};
+use crate::{Program, output, program::bad_use};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub(super) struct Log {
+    #[command(flatten)]
+    place: Where,
+    #[command(subcommand)]
+    command: Command,
+}
 
 #[derive(clap::Subcommand)]
-pub(super) enum Log {
+enum Command {
     /// Show how far each node's log reaches, and each source, channel and consumer
     Status,
-    /// Show one transaction: its inputs, and what each of them did
+    /// Show transactions: their inputs, and what each of them did
     Show {
-        /// The transaction's number
-        #[arg(value_parser = clap::value_parser!(u64).range(1..))]
-        txn: u64,
+        /// A transaction's number, or a range such as 5..9, 5.. or ..9
+        #[arg(required_unless_present = "follow")]
+        txn: Option<Show>,
+        /// Go on with each new transaction
+        #[arg(long, conflicts_with = "data")]
+        follow: bool,
+    },
+    /// Show every attempt, outcome, write and output of one input, and the timers that it set
+    Trace {
+        #[arg(value_name = "SOURCE:SEQ")]
+        input: InputId,
+    },
+    /// Show each change of a row, with the input that made it
+    History {
+        table: String,
+        /// A number, a text, or a JSON list for a tuple
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+    },
+    /// Run SQL over the log
+    Query(query::Query),
+    /// Check every record, and that the nodes' logs and states agree
+    Verify,
+    /// Run this build's handlers over recorded inputs, and show what they do differently
+    Replay {
+        /// Transactions, as for show; or SOURCE:SEQ, to run that input's last failed attempt again [default: all]
+        what: Option<String>,
     },
 }
 
 impl Log {
-    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
-        let Log::Show { txn } = self else { return status(cluster).await };
-        let entries = cluster.client.log(txn).await?;
-        let transaction = describe(
-            &cluster.client.codec().await?,
-            entries.first().context("the node sent no transaction")?,
-        )?;
-        if cluster.json { output::line(transaction) } else { print_transaction(&transaction) }
+    pub async fn run(self, folder: &Path, json: bool, program: Program) -> anyhow::Result<()> {
+        let asked = &self.place.open(folder, json)?;
+        match self.command {
+            Command::Status => status(asked, json).await,
+            Command::Show { txn: Some(range), follow: false } => {
+                asked.print(Kind::Show(range), json, |txn| words::transaction(&txn)).await
+            }
+            Command::Show { txn, .. } => follow(asked, txn, json).await,
+            Command::Trace { input } => {
+                asked.print(Kind::Trace(input), json, |event| words::event(&event)).await
+            }
+            Command::History { table, key } => {
+                asked
+                    .print(Kind::History(RowHistory { table, key }), json, |change| words::change(&change))
+                    .await
+            }
+            Command::Query(query) => query.run(asked, json).await,
+            Command::Verify => verify(asked, json).await,
+            Command::Replay { what } => {
+                replay(&local_history(asked).await?, what.as_deref().unwrap_or(".."), json, program)
+            }
+        }
     }
 }
 
-async fn status(cluster: &Cluster) -> anyhow::Result<()> {
-    let survey = Survey::take(cluster).await;
-    ensure!(survey.reachable().next().is_some(), "no node can be reached");
+/// An answer's last line.
+async fn last_line(asked: &Asked, question: Kind) -> anyhow::Result<Value> {
+    let mut last = json!({});
+    asked
+        .print(question, false, |line| {
+            last = line;
+            Ok(())
+        })
+        .await?;
+    Ok(last)
+}
+
+async fn overview(asked: &Asked) -> anyhow::Result<Value> {
+    last_line(asked, Kind::Overview(Overview {})).await
+}
+
+async fn status(asked: &Asked, json: bool) -> anyhow::Result<()> {
+    let all = match asked {
+        Asked::Cluster(cluster, node) => {
+            let survey = Survey::take(cluster).await;
+            ensure!(
+                survey.reachable().next().is_some(),
+                "no node can be reached; --data reads a stopped one's folder"
+            );
+            let mut all =
+                if survey.leader().is_some() || node.is_some() { overview(asked).await? } else { json!({}) };
+            all["nodes"] = nodes(&survey);
+            all
+        }
+        Asked::Folder(_) => overview(asked).await?,
+    };
+    if json { output::line(all) } else { words::overview(&all) }
+}
+
+fn nodes(survey: &Survey) -> Value {
     let nodes = survey.nodes.iter().map(|(node, status)| {
         let log = status.as_ref().and_then(|status| status.log);
         let txn = |field: fn(twinlog_proto::LogStatus) -> u64| log.map(field).filter(|txn| *txn > 0);
@@ -53,142 +137,92 @@ async fn status(cluster: &Cluster) -> anyhow::Result<()> {
             "bytes": log.map(|log| log.bytes),
         })
     });
-    let (nodes, mut sources, mut channels, mut cursors) =
-        (nodes.collect::<Vec<_>>(), Vec::new(), Vec::new(), Vec::new());
-    if let Some(leader) = survey.leader() {
-        let rows = cluster.client.table::<String, Source>(SOURCES.name).await?;
-        sources.extend(rows.iter().map(|(name, source)| json!({ "source": name, "floor": source.floor })));
-        let (codec, totals) = (cluster.client.codec().await?, leader.totals.clone().unwrap_or_default());
-        channels.extend(
-            (0..)
-                .zip(&codec.catalog().channels)
-                .map(|(id, name)| json!({ "channel": name, "last_seq": totals.channel_end(id) })),
-        );
-        cursors = consumers(cluster).await?;
-    }
-    if cluster.json {
-        let last_txn = survey.newest().and_then(|status| status.log).map(|log| log.applied_txn);
-        return output::line(
-            json!({ "last_txn": last_txn, "nodes": nodes, "sources": sources, "channels": channels, "consumers": cursors }),
-        );
-    }
-    output::json_table(
-        ["name", "term", "first_txn", "synced_txn", "committed_txn", "applied_txn", "snapshot_txn", "bytes"],
-        &nodes,
-    )?;
-    section(["source", "floor"], &sources)?;
-    section(["channel", "last_seq"], &channels)?;
-    section(["consumer", "channel", "seq", "lag", "holds_log"], &cursors)
+    nodes.collect()
 }
 
-fn section<const N: usize>(fields: [&str; N], rows: &[Value]) -> anyhow::Result<()> {
-    if rows.is_empty() { Ok(()) } else { output::line("").and_then(|()| output::json_table(fields, rows)) }
-}
-
-/// A transaction as JSON. The engine's own rows are left out.
-fn describe(codec: &Codec, entry: &Entry) -> anyhow::Result<Value> {
-    let (transaction, catalog) = (entry.transaction()?, codec.catalog());
-    let ops = Op::all(&transaction.ops).collect::<Result<Vec<_>, _>>()?;
-    // Outputs are not numbered one by one, so count back from where each channel ends.
-    let mut channel_seqs = transaction.totals.clone().unwrap_or_default().channel_ends;
-    for op in &ops {
-        if let Op::Output { channel, .. } = op {
-            channel_seqs.get_mut(*channel as usize).into_iter().for_each(|seq| *seq = seq.saturating_sub(1));
-        }
-    }
-    let type_name = |id| codec.display_name(codec.type_name(id));
-    let write = |table: u32, key, value: Option<&[u8]>| {
-        let table = catalog.tables.get(table as usize).filter(|table| !table.name.starts_with('$'))?;
-        let value = value.map(|value| codec.message(&table.value_type, value));
-        Some(json!({ "table": table.name, "key": Codec::key(table, key), "value": value }))
+async fn follow(asked: &Asked, from: Option<Show>, json: bool) -> anyhow::Result<()> {
+    let mut first_txn = match from {
+        Some(range) => range.first_txn,
+        None => overview(asked).await?["last_txn"].as_u64().unwrap_or(0) + 1,
     };
-
-    let (mut inputs, mut failures, mut notes, mut writes, mut outputs, mut reports) =
-        (vec![], vec![], vec![], vec![], vec![], vec![]);
-    let (mut source, mut seq, mut message) = ("", 0, Typed { type_id: 0, payload: &[] });
-    for op in ops {
-        match op {
-            Op::Source { name, first_seq } => (source, seq) = (name, first_seq),
-            Op::Input(input) => {
-                message = Typed { type_id: input.type_id, payload: input.payload };
-                // What stands between two inputs is a failure's report, or the removal of a timer that has fired.
-                writes.clear();
-                reports.append(&mut outputs);
+    loop {
+        let question = Kind::Show(Show { first_txn, last_txn: 0 });
+        let print = |txn: Value| {
+            first_txn = txn["txn"].as_u64().context("a transaction has no number")? + 1;
+            if json { output::line(txn) } else { words::transaction(&txn) }
+        };
+        if let Err(error) = asked.print(question, false, print).await {
+            match error.downcast_ref() {
+                Some(Error::Denied(denial)) if denial.kind != DenialKind::Unavailable => return Err(error),
+                Some(cause) => eprintln!("{cause}; still waiting"),
+                None => return Err(error),
             }
-            Op::Put { table, key, value } => writes.extend(write(table, key, Some(value))),
-            Op::Delete { table, key } => writes.extend(write(table, key, None)),
-            Op::Output { channel, message } => {
-                let seq = channel_seqs.get_mut(channel as usize).context("an output is on no channel")?;
-                *seq += 1;
-                let channel = catalog.channels.get(channel as usize);
-                outputs.push(json!({ "channel": channel, "seq": seq, "type": type_name(message.type_id), "message": codec.typed(message) }));
-            }
-            Op::Outcome { outcome, reason } => {
-                inputs.push(json!({
-                    "source": source, "seq": seq, "type": type_name(message.type_id), "message": codec.typed(message),
-                    "outcome": outcome.name(), "reason": Some(reason).filter(|reason| !reason.is_empty()),
-                    "writes": std::mem::take(&mut writes), "outputs": std::mem::take(&mut outputs),
-                }));
-                seq += 1;
-            }
-            Op::Failure(failure) => {
-                failures.push(codec.failure(&<Failure as prost::Message>::decode(failure)?))
-            }
-            Op::Note(text) => notes.push(text),
         }
+        tokio::time::sleep(FOLLOW_EVERY).await;
     }
-    let time = transaction.totals.as_ref().map(|totals| time_text(totals.time));
-    reports.append(&mut outputs);
-    notes.extend(time.is_none().then_some("a new leader's first entry"));
-    Ok(
-        json!({ "txn": entry.index, "term": entry.term, "time": time, "notes": notes, "inputs": inputs, "failures": failures, "reports": reports }),
-    )
 }
 
-fn print_transaction(transaction: &Value) -> anyhow::Result<()> {
-    let text = |value: &Value| output::plain(value.as_str().unwrap_or_default());
-    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
-    let name =
-        |input: &Value| format!("{}:{} {}", text(&input["source"]), input["seq"], text(&input["type"]));
-    let mut lines = vec![format!(
-        "transaction {}, term {}  {}",
-        transaction["txn"],
-        transaction["term"],
-        text(&transaction["time"])
-    )];
-    lines.extend(list(&transaction["notes"]).iter().map(text));
-    for failure in list(&transaction["failures"]) {
-        let (node, action, error) =
-            (text(&failure["node"]), text(&failure["action"]), text(&failure["error"]));
-        lines.push(format!(
-            "{} {} failed on {node} in attempt {} ({action}): {error}",
-            name(&failure),
-            failure["payload"],
-            failure["attempt"]
-        ));
+async fn verify(asked: &Asked, json: bool) -> anyhow::Result<()> {
+    let (nodes, problems) = match asked {
+        Asked::Cluster(cluster, None) => {
+            let found = cluster.client.verify().await?;
+            (found.nodes, found.problems)
+        }
+        _ => match last_line(asked, Kind::Verify(Verify::default())).await {
+            Ok(summary) => (vec![summary], Vec::new()),
+            Err(error) => (Vec::new(), vec![format!("{error:#}")]),
+        },
+    };
+    if json {
+        output::line(json!({ "ok": problems.is_empty(), "nodes": nodes, "problems": problems }))?;
+    } else if !nodes.is_empty() {
+        output::json_table(["name", "first_txn", "last_txn", "bytes"], &nodes)?;
     }
-    for input in list(&transaction["inputs"]) {
-        lines.push(format!(
-            "{} {} {} {}",
-            name(&input),
-            input["message"],
-            text(&input["outcome"]),
-            text(&input["reason"])
-        ));
-        let write = |write: &Value| {
-            format!("  write {} {} = {}", text(&write["table"]), write["key"], write["value"])
-        };
-        let send = |sent: &Value| {
-            format!(
-                "  send {}:{} {} {}",
-                text(&sent["channel"]),
-                sent["seq"],
-                text(&sent["type"]),
-                sent["message"]
-            )
-        };
-        lines
-            .extend(list(&input["writes"]).iter().map(write).chain(list(&input["outputs"]).iter().map(send)));
+    ensure!(problems.is_empty(), "{}", output::plain(&problems.join("; ")));
+    let verdict = if nodes.len() > 1 {
+        "\nevery record is sound, and the logs and states agree"
+    } else {
+        "\nevery record is sound"
+    };
+    if json { Ok(()) } else { output::line(verdict) }
+}
+
+/// Handlers run in this process, so it reads a node's folder itself.
+async fn local_history(asked: &Asked) -> anyhow::Result<History> {
+    let (cluster, only): (&Cluster, _) = match asked {
+        Asked::Folder(history) => return Ok(history.clone()),
+        Asked::Cluster(cluster, only) => (cluster, *only),
+    };
+    let statuses = cluster.statuses().await;
+    let nodes = cluster.config.nodes.iter().zip(statuses).enumerate();
+    let chosen = nodes.filter(|(place, (node, _))| !node.witness && only.is_none_or(|only| only == *place));
+    let reach = chosen.filter_map(|(_, (node, status))| {
+        Some((status?.log?.committed_txn, cluster.config.data_folder(node)))
+    });
+    let Some((committed, folder)) = reach.filter(|(_, folder)| folder.exists()).max() else {
+        bail!("no data node runs on this machine; name a stopped one's folder with --data");
+    };
+    Ok(History::of_running(&folder, None, committed).map_err(Error::Denied)?)
+}
+
+fn replay(history: &History, what: &str, json: bool, program: Program) -> anyhow::Result<()> {
+    let mut replay = Replay::new(history, |name| program.into_app(name).ok()).map_err(Error::Denied)?;
+    let mut different = 0;
+    let mut print = by_lines(|line| {
+        different = line["different"].as_u64().unwrap_or(0);
+        if json { output::line(line) } else { words::replayed(&line) }
+    });
+    match (what.parse::<InputId>(), what.parse::<Show>()) {
+        (Ok(input), _) => locally(&mut print, |out| replay.reproduce(&input, out))?,
+        (_, Ok(Show { first_txn, last_txn })) => {
+            twinlog_engine::capture_handler_panics();
+            locally(&mut print, |out| {
+                replay.compare(first_txn..=if last_txn == 0 { u64::MAX } else { last_txn }, out)
+            })?;
+        }
+        _ => return Err(bad_use(format!("{what} is neither transactions, such as 5..9, nor SOURCE:SEQ"))),
     }
-    lines.iter().try_for_each(|line| output::line(line.trim_end()))
+    drop(print);
+    ensure!(different == 0, "this build does something else with {different} of the inputs");
+    Ok(())
 }

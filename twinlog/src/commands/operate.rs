@@ -3,8 +3,9 @@
 use std::io;
 
 use anyhow::{Context, bail, ensure};
-use serde_json::{Value, json};
-use twinlog_proto::{Cursor, Role, system::CURSORS};
+use serde_json::json;
+use twinlog_client::{Overview, Question};
+use twinlog_proto::Role;
 
 use super::{Cluster, status::Survey};
 use crate::{output, program::bad_use};
@@ -81,23 +82,12 @@ impl Consumer {
         if let Consumer::Drop { name } = self {
             return Ok(cluster.client.drop_consumer(&name).await?);
         }
-        let consumers = consumers(cluster).await?;
+        let (overview, _) = cluster.client.ask(Question::Overview(Overview {})).await?.collect().await?;
+        let consumers =
+            overview.first().and_then(|all| all["consumers"].as_array().cloned()).unwrap_or_default();
         match cluster.json {
             true => consumers.iter().try_for_each(output::line),
             false => output::json_table(["consumer", "channel", "seq", "lag", "holds_log"], &consumers),
         }
     }
-}
-
-pub(super) async fn consumers(cluster: &Cluster) -> anyhow::Result<Vec<Value>> {
-    let cursors = cluster.client.table::<(String, String), Cursor>(CURSORS.name).await?;
-    let codec = cluster.client.codec().await?;
-    let totals =
-        Survey::take(cluster).await.newest().and_then(|status| status.totals.clone()).unwrap_or_default();
-    let describe = |((consumer, channel), Cursor { seq, .. }): ((String, String), Cursor)| {
-        let end = codec.catalog().channel_id(&channel).map_or(0, |id| totals.channel_end(id));
-        let holds_log = totals.kept_for == consumer;
-        json!({ "consumer": consumer, "channel": channel, "seq": seq, "lag": end.saturating_sub(seq), "holds_log": holds_log })
-    };
-    Ok(cursors.into_iter().map(describe).collect())
 }

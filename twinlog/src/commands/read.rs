@@ -1,9 +1,14 @@
 //! `read` and `state`
 
-use twinlog_client::{Codec, Error, Output, Subscription};
+use std::path::Path;
 
-use super::Cluster;
-use crate::{output, program::bad_use};
+use twinlog_client::{Client, Codec, Error, Output, Question, StateAt, Subscription};
+
+use super::{
+    Cluster,
+    log::asking::{Asked, Where},
+};
+use crate::output;
 
 /// A consumer's cursor is moved at least after this many outputs.
 const ACKNOWLEDGE_EVERY: usize = 50_000;
@@ -30,9 +35,11 @@ pub(super) struct State {
     /// One row's key: a number, a text, or a JSON list for a tuple
     #[arg(allow_negative_numbers = true)]
     key: Option<String>,
-    /// Read this node's own copy, which may lag
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
+    /// As of this transaction, or of a time such as 2030-01-31T17:00:00Z
+    #[arg(long, value_name = "TXN|TIME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    at: Option<String>,
+    #[command(flatten)]
+    place: Where,
 }
 
 impl Read {
@@ -83,20 +90,25 @@ impl Read {
 }
 
 impl State {
-    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
-        let (client, node) =
-            (&cluster.client, self.node.as_deref().map(|name| cluster.node(name)).transpose()?);
-        let codec = match node {
-            Some((_, node)) if node.witness => {
-                return Err(bad_use(format!("{} is a witness, and has no state", node.name)));
+    pub async fn run(self, folder: &Path, json: bool) -> anyhow::Result<()> {
+        match (self.place.open(folder, json)?, &self.at) {
+            (Asked::Cluster(cluster, node), None) => self.print_present(&cluster.client, node).await,
+            (asked, _) => {
+                let question = StateAt { table: self.table, key: self.key, at: self.at.unwrap_or_default() };
+                asked.print(Question::State(question), true, |_| Ok(())).await
             }
-            Some((node, _)) => client.codec_of(node).await?,
+        }
+    }
+
+    async fn print_present(self, client: &Client, node: Option<usize>) -> anyhow::Result<()> {
+        let codec = match node {
+            Some(node) => client.codec_of(node).await?,
             None => client.codec().await?,
         };
         let table = codec.table(&self.table)?;
         let key = self.key.as_deref().map(|key| Codec::parse_key(table, key)).transpose()?;
         let rows = match node {
-            Some((node, _)) => client.rows_of(node, &table.name, key).await?,
+            Some(node) => client.rows_of(node, &table.name, key).await?,
             None => client.rows(&table.name, key).await?,
         };
         if let Some(key) = self.key.filter(|_| rows.iter().len() == 0) {
