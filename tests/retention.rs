@@ -75,6 +75,7 @@ async fn the_state_at_any_kept_point_is_the_models_and_what_is_gone_is_said_to_b
     let kept = format!("the log holds {first} to ");
     for question in [
         "log show 1",
+        "log show ..1",
         "log trace pay:1",
         "state accounts --at 1",
         "state accounts --at 2001-01-01T00:00:00Z",

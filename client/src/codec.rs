@@ -3,6 +3,7 @@
 mod encode;
 
 use std::{
+    collections::BTreeSet,
     io,
     time::{Duration, SystemTime},
 };
@@ -27,6 +28,8 @@ pub struct Codec {
     pool: DescriptorPool,
     /// Whether the application uses types such as `Timestamp`, of which some values have no JSON form.
     has_well_known_types: bool,
+    /// The short names that several types have.
+    ambiguous: Vec<String>,
 }
 
 /// A name, key or message that does not fit the cluster's catalog.
@@ -80,7 +83,15 @@ impl Codec {
                 .map_err(|error| Error::Undecodable(error.to_string()))?;
         }
         let has_well_known_types = catalog.types.iter().any(|name| name.starts_with("google.protobuf."));
-        Ok(Codec { catalog, pool, has_well_known_types })
+        let mut seen = BTreeSet::new();
+        let ambiguous = catalog
+            .types
+            .iter()
+            .map(|name| short(name))
+            .filter(|name| !seen.insert(*name))
+            .map(Into::into)
+            .collect();
+        Ok(Codec { catalog, pool, has_well_known_types, ambiguous })
     }
 
     /// The catalog.
@@ -119,8 +130,7 @@ impl Codec {
 
     /// A type's short name, or its full name where the short one is not unique.
     pub fn display_name<'a>(&self, name: &'a str) -> &'a str {
-        let is_shared = self.catalog.types.iter().any(|other| other != name && short(other) == short(name));
-        if is_shared { name } else { short(name) }
+        if self.ambiguous.iter().any(|shared| shared == short(name)) { name } else { short(name) }
     }
 
     /// An encoded message, as something to serialize. Bytes that do not decode appear as a list of numbers.

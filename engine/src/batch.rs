@@ -20,6 +20,9 @@ use crate::{
 /// Names of sources, consumers and idempotency keys are at most this long.
 pub(crate) const NAME_BYTES_MAX: usize = 255;
 
+/// So many earlier schemas are kept, and more while retention keeps their transactions.
+const SCHEMAS_MIN: usize = 32;
+
 /// Work that waits for a batch.
 pub(crate) enum Work {
     Housekeep(u64),
@@ -123,7 +126,12 @@ impl Batch<'_> {
                 old.descriptors != catalog.descriptors || !catalog.tables.starts_with(&old.tables)
             };
             if let Some(Catalog { descriptors, tables, .. }) = stored.filter(is_outdated) {
-                catalog.earlier.retain(|earlier| earlier.last_txn >= self.state.totals.kept_after);
+                // A node keeps its log back to its snapshot, which may be older than retention asks for.
+                let (surplus, kept_after) =
+                    (catalog.earlier.len().saturating_sub(SCHEMAS_MIN), self.state.totals.kept_after);
+                catalog.earlier.drain(
+                    ..surplus.min(catalog.earlier.partition_point(|earlier| earlier.last_txn < kept_after)),
+                );
                 catalog.earlier.push(EarlierSchema { last_txn: self.txn - 1, descriptors, tables });
             }
             self.state.record(Op::Note(&format!("application {} described", catalog.application)));

@@ -100,6 +100,12 @@ impl Batch<'_> {
         self.state.forget_fired(&queued.timer);
     }
 
+    /// The timer's row is no longer this input's, and stays as it is.
+    fn drop_cancelled(&mut self, place: Place, queued: Queued) {
+        self.note(&format!("{}:{} was cancelled or replaced while it waited", queued.source, queued.seq));
+        self.dequeue(place, &Queued { timer: Default::default(), ..queued });
+    }
+
     /// Records an input as parked behind an offender, and appends its answer.
     pub(crate) fn park(&mut self, attempt: &Attempt, partition: u64, answers: &mut Vec<u8>) {
         self.state.record(attempt.as_op());
@@ -138,7 +144,7 @@ impl Batch<'_> {
         let kind = self.kind(&failure_of(&held).r#type);
         let (attempt, mut scratch) = (Attempt::at(&held, &kind), self.scratch());
         if !self.state.is_still_set(&queued.timer, attempt.payload) {
-            self.dequeue(place, &Queued { timer: Default::default(), ..queued });
+            self.drop_cancelled(place, queued);
             return true;
         }
         if kind.calls_outside && !self.desk.called.contains_key(&place) {
@@ -234,7 +240,7 @@ impl Batch<'_> {
         let Failure { r#type, payload, .. } = failure_of(held);
         match self.state.is_still_set(&queued.timer, payload) {
             true => self.set_queued_aside(place, &queued, &Attempt::at(held, &self.kind(r#type)), &verdict),
-            false => self.dequeue(place, &Queued { timer: Default::default(), ..queued }),
+            false => self.drop_cancelled(place, queued),
         }
     }
 

@@ -163,10 +163,13 @@ impl Node {
             && self.drive.fed + LAG_MAX >= self.replica.commit()
     }
 
-    /// Whether the disk is below its reserve.
-    pub fn is_disk_low(&self) -> bool {
-        self.usage
-            .is_some_and(|usage| usage.free_bytes < self.settings.disk_reserve_bytes + self.snapshots.bytes)
+    /// With less free space than this, inputs are refused.
+    pub fn disk_bytes_min(&self) -> u64 {
+        self.settings.disk_reserve_bytes.saturating_add(self.snapshots.bytes)
+    }
+
+    pub(crate) fn is_disk_low(&self) -> bool {
+        self.usage.is_some_and(|usage| usage.free_bytes < self.disk_bytes_min())
     }
 
     /// Why inputs are pushed back although the engine could run them.

@@ -25,8 +25,8 @@ pub(crate) fn changes(history: &History, row: &RowHistory, out: &mut Out) -> Res
                 let codec = history.codec(txn.number)?;
                 let value = value
                     .map(|value| codec.message(&codec.catalog().tables[table as usize].value_type, value));
-                let by =
-                    settled.map_or(json!({ "source": null, "seq": null }), |settled| cause(codec, settled));
+                let by = settled
+                    .map_or(json!({ "source": null, "seq": null }), |settled| json!(cause(codec, settled)));
                 out.line(&stamp(history, &txn, extend(by, json!({ "value": value }))))?;
                 is_found = true;
             }

@@ -28,6 +28,8 @@ pub struct History {
     /// What a start of the node would cut off.
     pub(crate) tail: Option<Place>,
     pub(crate) check: Check,
+    /// The free space that the node needs.
+    pub(crate) disk_bytes_min: u64,
     schemas: Arc<OnceLock<Result<Schemas>>>,
 }
 
@@ -54,6 +56,7 @@ impl History {
             last: committed,
             committed,
             tail: None,
+            disk_bytes_min: 0,
             check: Arc::new(|| Ok(())),
             schemas: Arc::default(),
         })
@@ -155,7 +158,7 @@ impl History {
 
     fn schemas(&self) -> Result<&Schemas> {
         let read = || {
-            let row = state::rows_at(self, self.last, &Wanted::Row(CATALOG.id, &[]))?.pop_first();
+            let row = state::rows_at(self, self.last, &Wanted::Row(CATALOG.id, &[]))?.pop();
             let catalog = row
                 .map_or(Ok(Catalog::initial()), |(_, row)| Catalog::decode(&row[..]))
                 .map_err(unreadable)?;

@@ -9,7 +9,7 @@ use std::{
     ops::RangeInclusive,
     os::unix::fs::DirBuilderExt,
     panic::catch_unwind,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use prost::Message;
@@ -42,10 +42,10 @@ pub(crate) enum Wanted<'a> {
 /// The index of one node's log. It is cheap to clone.
 #[derive(Clone)]
 pub struct Index {
-    db: sled::Db,
-    /// Both by their block's first transaction.
-    blocks: sled::Tree,
-    filters: sled::Tree,
+    /// By their first transaction.
+    blocks: sled::Db,
+    /// Each block's filter is a file here. In sled, values that large take several times their size in memory.
+    filters: PathBuf,
     /// The log's, so that the index of another log fails every checksum.
     salt: u64,
     own_tables: u32,
@@ -116,13 +116,20 @@ impl Index {
     }
 
     fn start(data: &Path, salt: u64) -> sled::Result<Index> {
-        let db = sled::Config::new()
-            .path(data.join(FOLDER))
-            .cache_capacity(CACHE_BYTES)
-            .flush_every_ms(None)
-            .open()?;
-        let own_tables = Catalog::initial().tables.len() as u32;
-        Ok(Index { blocks: db.open_tree("blocks")?, filters: db.open_tree("filters")?, db, salt, own_tables })
+        let (path, own_tables) = (data.join(FOLDER), Catalog::initial().tables.len() as u32);
+        let blocks =
+            sled::Config::new().path(&path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
+        Ok(Index { blocks, filters: path.join("filters"), salt, own_tables })
+    }
+
+    fn filter_file(&self, first_txn: u64) -> PathBuf {
+        self.filters.join(first_txn.to_string())
+    }
+
+    fn store(&self, OpenBlock { first_txn, block, filter, .. }: OpenBlock) -> sled::Result<()> {
+        fs::create_dir_all(&self.filters)?;
+        fs::write(self.filter_file(first_txn), self.seal(first_txn, block.last_txn, &filter.into_bytes()))?;
+        self.blocks.insert(first_txn.to_be_bytes(), self.seal(first_txn, 0, &block.encode_to_vec())).map(drop)
     }
 
     fn has_filter_for(&self, table: u32) -> bool {
@@ -160,16 +167,7 @@ impl Index {
         (open.block.last_txn, open.block.tables) = (txn.number, open.block.tables | tables);
         open.bytes += txn.payload.len();
         if open.bytes >= BLOCK_BYTES {
-            let OpenBlock { first_txn, block, filter, .. } =
-                std::mem::replace(open, OpenBlock::new(txn.number + 1));
-            let key = first_txn.to_be_bytes();
-            let store = |tree: &sled::Tree, bytes: &[u8], to| {
-                tree.insert(key, self.seal(first_txn, to, bytes)).map(drop)
-            };
-            let stored = store(&self.filters, &filter.into_bytes(), block.last_txn);
-            stored
-                .and_then(|()| store(&self.blocks, &block.encode_to_vec(), 0))
-                .map_err(crate::unreadable)?;
+            self.store(std::mem::replace(open, OpenBlock::new(txn.number + 1))).map_err(crate::unreadable)?;
         }
         Ok(())
     }
@@ -200,7 +198,7 @@ impl Index {
     }
 
     fn with_filter<T>(&self, first_txn: u64, block: &Block, look: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        let value = self.filters.get(first_txn.to_be_bytes()).ok()??;
+        let value = fs::read(self.filter_file(first_txn)).ok()?;
         self.unseal(first_txn, block.last_txn, &value).map(look)
     }
 
@@ -248,14 +246,17 @@ impl Index {
     pub(crate) fn trim(&self, first_kept: u64) -> sled::Result<()> {
         let kept = self.blocks_from(first_kept).find(|(_, block)| block.last_txn >= first_kept);
         self.remove(0..=kept.map_or(first_kept, |(first_txn, _)| first_txn.min(first_kept)) - 1)?;
-        self.db.flush().map(drop)
+        self.blocks.flush().map(drop)
     }
 
     fn remove(&self, firsts: RangeInclusive<u64>) -> sled::Result<()> {
         let keys = firsts.start().to_be_bytes()..=firsts.end().to_be_bytes();
         for key in self.blocks.range(keys).keys() {
             let key = key?;
-            self.filters.remove(&key)?;
+            key[..]
+                .try_into()
+                .map(|first_txn| fs::remove_file(self.filter_file(u64::from_be_bytes(first_txn))))
+                .ok();
             self.blocks.remove(key)?;
         }
         Ok(())

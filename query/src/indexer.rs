@@ -24,6 +24,9 @@ use crate::{
 
 /// Beyond this, entries are left to be read from the disk.
 const TAP_BYTES_MAX: usize = 32 << 20;
+/// What one call reads from the disk.
+const READ_BYTES_MIN: u64 = 1 << 20;
+const READ_BYTES_MAX: usize = 128 << 20;
 const PAST_SNAPSHOTS_MAX: usize = 16;
 /// The name that a snapshot has while it is being found out which one it is.
 const LINKING: &str = "snapshot.linking";
@@ -35,8 +38,8 @@ pub struct Tap {
     pub committed: AtomicU64,
     /// Whether the node is a primary whose backup answers the questions. It then indexes nothing.
     pub has_backup: AtomicBool,
-    /// Whether the disk is short of room, so that past snapshots must go.
-    pub is_disk_low: AtomicBool,
+    /// With less free space than this the node refuses inputs, so questions and past snapshots give way.
+    pub disk_bytes_min: AtomicU64,
     entries: Mutex<(usize, VecDeque<Entry>)>,
     index: Mutex<Option<Index>>,
 }
@@ -57,7 +60,9 @@ impl Tap {
 
     /// The log of the node with this folder.
     pub fn history(&self, path: &Path) -> Result<History> {
-        History::of_running(path, lock(&self.index).clone(), self.committed.load(Relaxed))
+        let mut history = History::of_running(path, lock(&self.index).clone(), self.committed.load(Relaxed))?;
+        history.disk_bytes_min = self.disk_bytes_min.load(Relaxed);
+        Ok(history)
     }
 }
 
@@ -68,44 +73,64 @@ pub struct Indexer {
     open: Option<(Index, OpenBlock)>,
     /// After an error, the index is begun anew.
     has_failed: bool,
+    /// How far the log was committed at the last look, and its size when it was last read to its end.
+    looked_at: (u64, u64),
 }
 
 impl Indexer {
     /// The indexer of the node with this folder.
     pub fn new(path: &Path, tap: Arc<Tap>) -> Indexer {
-        Indexer { path: path.into(), tap, open: None, has_failed: false }
+        Indexer { path: path.into(), tap, open: None, has_failed: false, looked_at: (0, 0) }
     }
 
-    /// Indexes what has committed since the last call.
-    pub fn catch_up(&mut self) -> Result<()> {
+    /// Indexes what has committed since the last call, or a part if that is much. Returns whether there is more.
+    pub fn catch_up(&mut self) -> Result<bool> {
         let (_, tapped) = std::mem::take(&mut *lock(&self.tap.entries));
-        if self.tap.has_backup.load(Relaxed) {
-            return Ok(());
+        let committed = self.tap.committed.load(Relaxed);
+        if self.tap.has_backup.load(Relaxed) || tapped.is_empty() && committed == self.looked_at.0 {
+            return Ok(false);
         }
         let (index, mut block) = self.open.take().map_or_else(|| self.start(), Ok)?;
-        let mut add_up_to = |block: &mut OpenBlock, last: u64| -> Result<()> {
-            if block.next_txn() <= last {
-                let history = History::of_running(&self.path, None, last)?;
-                if block.next_txn() < history.first {
-                    *block = OpenBlock::new(history.first);
-                }
-                for txn in history.walk(block.next_txn()..=last, &Wanted::All)? {
-                    index.add(block, &txn?).inspect_err(|_| self.has_failed = true)?;
-                }
-            }
-            Ok(())
-        };
-        // A backup's entries come through the tap soon enough.
-        let last = if tapped.is_empty() { self.tap.committed.load(Relaxed) } else { 0 };
-        add_up_to(&mut block, last)?;
+        // It stays so after a panic.
+        self.has_failed = true;
+        let mut is_behind = false;
+        if tapped.is_empty() && block.next_txn() <= committed {
+            // Finding the place in a segment takes a while, so a little is not worth reading.
+            let bytes = open_archive(&self.path)?.bytes();
+            is_behind = bytes.abs_diff(self.looked_at.1) >= READ_BYTES_MIN
+                && !self.read(&index, &mut block, committed)?;
+            self.looked_at.1 = if block.next_txn() > committed { bytes } else { self.looked_at.1 };
+        }
         for entry in tapped {
-            add_up_to(&mut block, entry.index - 1)?;
+            is_behind = is_behind || !self.read(&index, &mut block, entry.index - 1)?;
             if entry.index == block.next_txn() {
                 index.add(&mut block, &Txn::new(entry)?)?;
             }
         }
-        self.open = Some((index, block));
-        Ok(())
+        (self.open, self.has_failed) = (Some((index, block)), false);
+        self.looked_at.0 = if is_behind { 0 } else { committed };
+        Ok(is_behind)
+    }
+
+    /// Indexes from the disk, and returns whether it has got as far as `last`.
+    fn read(&mut self, index: &Index, block: &mut OpenBlock, last: u64) -> Result<bool> {
+        if block.next_txn() > last {
+            return Ok(true);
+        }
+        let (history, mut bytes) = (History::of_running(&self.path, None, last)?, 0);
+        if block.next_txn() < history.first {
+            *block = OpenBlock::new(history.first);
+        }
+        for txn in history.walk(block.next_txn()..=last, &Wanted::All)? {
+            // Damage to the log is no reason to begin the index anew.
+            let txn = txn.inspect_err(|_| self.has_failed = false)?;
+            index.add(block, &txn)?;
+            bytes += txn.payload.len();
+            if bytes > READ_BYTES_MAX {
+                break;
+            }
+        }
+        Ok(block.next_txn() > last)
     }
 
     fn start(&mut self) -> Result<(Index, OpenBlock)> {
@@ -132,7 +157,8 @@ impl Indexer {
 
     /// The state at a transaction is worked out from a snapshot before it, so the older ones stay with the log.
     fn keep_snapshots(&self, base: u64) -> io::Result<()> {
-        let (mut folder, is_low) = (Folder::open(&self.path)?, self.tap.is_disk_low.load(Relaxed));
+        let mut folder = Folder::open(&self.path)?;
+        let is_low = folder.free_bytes()? < self.tap.disk_bytes_min.load(Relaxed);
         let latest = self.path.join(SNAPSHOT_FILE);
         if !is_low && fs::metadata(&latest).is_ok_and(|about| about.nlink() == 1) {
             folder.remove(LINKING)?;

@@ -21,7 +21,7 @@ use crate::{
     index::Wanted,
     show::{self, extend, stamp},
     state::{load_snapshot, rows_at},
-    txn::{Numbering, Settled, Step, Txn},
+    txn::{Numbering, Settled, Step, Txn, as_write},
     unreadable,
 };
 
@@ -31,6 +31,8 @@ pub struct Replay<'a> {
     app: Arc<App>,
     rerun: Rerun,
     codec: Codec,
+    /// The last failure of each input that may yet be settled.
+    failed: BTreeMap<InputId, Failure>,
 }
 
 impl<'a> Replay<'a> {
@@ -42,7 +44,13 @@ impl<'a> Replay<'a> {
                 .ok_or(DenialKind::Invalid.because(format!("this program has no application {name}")))?,
         );
         let rerun = Rerun::over(app.clone(), catalog.clone());
-        Ok(Replay { history, app, codec: Codec::new(rerun.catalog().clone()).map_err(unreadable)?, rerun })
+        Ok(Replay {
+            history,
+            app,
+            codec: Codec::new(rerun.catalog().clone()).map_err(unreadable)?,
+            rerun,
+            failed: BTreeMap::new(),
+        })
     }
 
     /// Gives a line for each input of these transactions that does something else now, and then a line of counts.
@@ -62,11 +70,10 @@ impl<'a> Replay<'a> {
             .chain(history.shortfall().filter(|_| *range.start() == 0))
             .try_for_each(|note| out.note(note))?;
         let (last, mut counts) = (history.last.min(*range.end()), [0u64; 3]);
-        let mut failed = BTreeMap::<InputId, Failure>::new();
         self.pass(first, last, |replay, txn, step| {
             match step {
                 Step::Failure(failure) if failure.action != "load" => {
-                    drop(failed.insert(failure.input(), (**failure).clone()))
+                    drop(replay.failed.insert(failure.input(), (**failure).clone()))
                 }
                 Step::Input(settled)
                     if !matches!(
@@ -74,16 +81,16 @@ impl<'a> Replay<'a> {
                         Outcome::Parked | Outcome::Refused | Outcome::Duplicate
                     ) =>
                 {
-                    let id = (!failed.is_empty())
+                    let id = (!replay.failed.is_empty())
                         .then(|| InputId { source: settled.source.into(), seq: settled.seq });
-                    let failure = id.as_ref().and_then(|id| failed.get(id));
+                    let failure = id.as_ref().and_then(|id| replay.failed.get(id)).cloned();
                     if txn.number >= first {
-                        let verdict = replay.compare_input(txn, settled, failure)?;
+                        let verdict = replay.compare_input(txn, settled, failure.as_ref())?;
                         counts[verdict.as_ref().map_or(2, |difference| usize::from(difference.is_some()))] +=
                             1;
                         verdict.flatten().into_iter().try_for_each(|difference| out.line(&difference))?;
                     }
-                    id.filter(|_| !is_held(settled.outcome)).and_then(|id| failed.remove(&id));
+                    id.filter(|_| !is_held(settled.outcome)).and_then(|id| replay.failed.remove(&id));
                 }
                 _ => {}
             }
@@ -106,7 +113,12 @@ impl<'a> Replay<'a> {
         }
         let had_failed = !matches!(recorded.outcome, Outcome::Committed | Outcome::Rejected);
         let attempt = failure.map_or(1, |failure| failure.attempt + u64::from(!had_failed));
-        let Some(now) = self.run(recorded, attempt, failure.filter(|_| had_failed)) else { return Ok(None) };
+        let failure = failure.filter(|_| had_failed);
+        if failure.is_some_and(|failure| cannot_be_repeated(failure) || had_another_state(failure)) {
+            return Ok(None);
+        }
+        let node = failure.map_or("", |failure| &failure.node);
+        let now = self.rerun.run(recorded.source, recorded.seq, attempt, node, recorded.input);
         let is_the_same = match &now {
             Ok((outcome, reason, effects)) => {
                 (*outcome, &reason[..], &effects[..]) == (recorded.outcome, recorded.reason, recorded.effects)
@@ -119,14 +131,6 @@ impl<'a> Replay<'a> {
         let codec = self.history.codec(txn.number)?;
         let both = json!({ "recorded": result(codec, recorded), "now": self.describe(recorded, &now) });
         Ok(Some(Some(stamp(self.history, txn, extend(show::cause(codec, recorded), both)))))
-    }
-
-    /// An input that took its process down would take this one too.
-    fn run(&mut self, input: &Settled, attempt: u64, failure: Option<&Failure>) -> Option<Ran> {
-        let is_deadly = failure
-            .is_some_and(|failure| failure.error.iter().any(|cause| cause.is("crash") || cause.is("hang")));
-        let node = failure.map_or("", |failure| &failure.node);
-        (!is_deadly).then(|| self.rerun.run(input.source, input.seq, attempt, node, input.input))
     }
 
     fn describe(&self, input: &Settled, ran: &Ran) -> Value {
@@ -156,6 +160,12 @@ impl<'a> Replay<'a> {
         }
         let mut line = None;
         if let Some((number, last)) = &found {
+            if had_another_state(last) {
+                out.note(
+                    "any inputs before it in its batch were rolled back, and it runs without their effects"
+                        .into(),
+                )?;
+            }
             let reached = self.pass(*number, *number, |replay, txn, step| {
                 if matches!(step, Step::Failure(failure) if txn.number == *number && **failure == *last) {
                     line = Some(stamp(history, txn, replay.try_again(last)));
@@ -176,7 +186,7 @@ impl<'a> Replay<'a> {
 
     fn held(&self, input: &InputId) -> Result<Failure> {
         let key = (input.source.clone(), input.seq).to_bytes();
-        let row = rows_at(self.history, self.history.last, &Wanted::Row(HELD.id, &key))?.pop_first();
+        let row = rows_at(self.history, self.history.last, &Wanted::Row(HELD.id, &key))?.pop();
         let failure = row.and_then(|(_, held)| Held::decode(&held[..]).ok()?.failure);
         failure.ok_or(
             DenialKind::NotFound.because(format!("{input} is not held, and the log has no failure of it")),
@@ -206,8 +216,15 @@ impl<'a> Replay<'a> {
     ) -> Result<()> {
         let (history, catalog) = (self.history, self.history.catalog()?);
         let start = load_snapshot(history, first - 1, |puts| match puts {
-            Some(puts) => self.rerun.apply(Transaction { totals: None, ops: puts.to_vec().into() }).is_ok(),
+            Some(puts) => {
+                let held =
+                    Op::all(puts).flatten().filter_map(as_write).filter(|(table, ..)| *table == HELD.id);
+                let failures = held.filter_map(|(_, _, held)| Held::decode(held?).ok()?.failure);
+                self.failed.extend(failures.map(|failure| (failure.input(), failure)));
+                self.rerun.apply(Transaction { totals: None, ops: puts.to_vec().into() }).is_ok()
+            }
             None => {
+                self.failed.clear();
                 self.rerun = Rerun::over(self.app.clone(), catalog.clone());
                 true
             }
@@ -237,13 +254,23 @@ impl<'a> Replay<'a> {
 
 type Ran = std::result::Result<(Outcome, String, Vec<u8>), Vec<Cause>>;
 
+/// It would take this process down too, or it met a limit that only the engine has.
+fn cannot_be_repeated(failure: &Failure) -> bool {
+    failure.error.iter().any(|cause| ["crash", "hang", "oversize"].iter().any(|kind| cause.is(kind)))
+}
+
+/// The inputs before it in its batch were rolled back, so the log lacks the state that it ran on.
+fn had_another_state(failure: &Failure) -> bool {
+    failure.action.ends_with("-and-stop") || failure.action == "load"
+}
+
 fn is_held(outcome: Outcome) -> bool {
     matches!(outcome, Outcome::Quarantined | Outcome::DeadLettered)
 }
 
 /// What an input came to, without the numbers of its outputs.
 fn result(codec: &Codec, settled: &Settled) -> Value {
-    let mut input = show::input(codec, settled, &mut Numbering(Vec::new()));
+    let mut input = json!(show::input(codec, settled, &mut Numbering(Vec::new())));
     for output in input["outputs"].as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
         output.shift_remove("seq");
     }

@@ -1,5 +1,6 @@
 //! Transactions and their inputs as JSON. The engine's own rows are left out.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use twinlog_client::Codec;
 use twinlog_proto::{Op, Show, packed::Typed};
@@ -13,8 +14,9 @@ use crate::{
 pub(crate) fn show(history: &History, Show { first_txn, last_txn }: Show, out: &mut Out) -> Result<()> {
     let first = if first_txn == 0 { history.first } else { first_txn };
     if last_txn > 0 || first <= history.last {
-        history.check_has(first)?;
+        history.check_has(if last_txn > 0 { first.min(last_txn) } else { first })?;
     }
+    history.shortfall().filter(|_| first_txn == 0).into_iter().try_for_each(|note| out.note(note))?;
     if last_txn > history.last {
         out.note(format!("the log ends at transaction {}", history.last))?;
     }
@@ -50,7 +52,7 @@ fn write_txn(history: &History, txn: &Txn, out: &mut Out) -> Result<()> {
 }
 
 /// An object with the transaction's number and time, and then the fields of `rest`.
-pub(crate) fn stamp(history: &History, txn: &Txn, rest: Value) -> Value {
+pub(crate) fn stamp(history: &History, txn: &Txn, rest: impl Serialize) -> Value {
     let mut line = json!({ "txn": txn.number, "time": txn.time() });
     if txn.number > history.committed {
         line["in_doubt"] = true.into();
@@ -58,45 +60,89 @@ pub(crate) fn stamp(history: &History, txn: &Txn, rest: Value) -> Value {
     extend(line, rest)
 }
 
-pub(crate) fn extend(mut object: Value, more: Value) -> Value {
+pub(crate) fn extend(object: impl Serialize, more: impl Serialize) -> Value {
+    let (mut object, more) = (json!(object), json!(more));
     if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
         object.extend(more);
     }
     object
 }
 
-/// Which input this is, and what it said.
-pub(crate) fn cause(codec: &Codec, Settled { source, seq, input, .. }: &Settled) -> Value {
-    let message = Typed { type_id: input.type_id, payload: input.payload };
-    let kind = codec.display_name(codec.type_name(input.type_id));
-    json!({ "source": source, "seq": seq, "type": kind, "message": codec.typed(message) })
+#[derive(Serialize)]
+struct Cause<'a, M> {
+    source: &'a str,
+    seq: u64,
+    r#type: &'a str,
+    message: M,
 }
 
-pub(crate) fn input(codec: &Codec, settled: &Settled, numbering: &mut Numbering) -> Value {
+#[derive(Serialize)]
+struct Input<'a, C, W, O> {
+    #[serde(flatten)]
+    cause: C,
+    outcome: &'static str,
+    reason: Option<&'a str>,
+    idempotency_key: Option<&'a str>,
+    writes: Vec<W>,
+    outputs: Vec<O>,
+}
+
+#[derive(Serialize)]
+struct Write<'a, M> {
+    table: &'a str,
+    key: Value,
+    value: Option<M>,
+}
+
+#[derive(Serialize)]
+struct Output<'a, M> {
+    channel: Option<&'a String>,
+    seq: u64,
+    r#type: &'a str,
+    message: M,
+}
+
+/// Which input this is, and what it said.
+pub(crate) fn cause<'a>(
+    codec: &'a Codec,
+    &Settled { source, seq, input, .. }: &Settled<'a>,
+) -> impl Serialize + use<'a> {
+    let message = codec.typed(Typed { type_id: input.type_id, payload: input.payload });
+    Cause { source, seq, r#type: codec.display_name(codec.type_name(input.type_id)), message }
+}
+
+pub(crate) fn input<'a>(
+    codec: &'a Codec,
+    settled: &Settled<'a>,
+    numbering: &mut Numbering,
+) -> impl Serialize + use<'a> {
     let write = |op| {
         let (table, key, value) = as_write(op)?;
         let table =
             codec.catalog().tables.get(table as usize).filter(|table| !table.name.starts_with('$'))?;
         let value = value.map(|value| codec.message(&table.value_type, value));
-        Some(json!({ "table": table.name, "key": Codec::key(table, key), "value": value }))
+        Some(Write { table: &table.name, key: Codec::key(table, key), value })
     };
-    let rest = json!({
-        "outcome": settled.outcome.name(),
-        "reason": Some(settled.reason).filter(|reason| !reason.is_empty()),
-        "idempotency_key": Some(settled.input.key).filter(|key| !key.is_empty()),
-        "writes": Vec::from_iter(settled.effects().filter_map(write)),
-        "outputs": Vec::from_iter(settled.effects().filter_map(|op| output(codec, op, numbering))),
-    });
-    extend(cause(codec, settled), rest)
+    Input {
+        cause: cause(codec, settled),
+        outcome: settled.outcome.name(),
+        reason: Some(settled.reason).filter(|reason| !reason.is_empty()),
+        idempotency_key: Some(settled.input.key).filter(|key| !key.is_empty()),
+        writes: settled.effects().filter_map(write).collect(),
+        outputs: settled.effects().filter_map(|op| output(codec, op, numbering)).collect(),
+    }
 }
 
-pub(crate) fn output(codec: &Codec, op: Op, numbering: &mut Numbering) -> Option<Value> {
+pub(crate) fn output<'a>(
+    codec: &'a Codec,
+    op: Op,
+    numbering: &mut Numbering,
+) -> Option<impl Serialize + use<'a>> {
     let Op::Output { channel, message } = op else { return None };
-    let (name, kind) = (
-        codec.catalog().channels.get(channel as usize),
-        codec.display_name(codec.type_name(message.type_id)),
-    );
-    Some(
-        json!({ "channel": name, "seq": numbering.next(channel), "type": kind, "message": codec.typed(message) }),
-    )
+    Some(Output {
+        channel: codec.catalog().channels.get(channel as usize),
+        seq: numbering.next(channel),
+        r#type: codec.display_name(codec.type_name(message.type_id)),
+        message: codec.typed(message),
+    })
 }

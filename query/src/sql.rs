@@ -29,8 +29,9 @@ const TIMEOUT_MAX: Duration = Duration::from_secs(60 * 60);
 /// For all of a process's queries together.
 const MEMORY_BYTES_MAX: u64 = 96 << 20;
 const VALUE_BYTES_MAX: i32 = 32 << 20;
-/// A large sort spills into nameless temporary files. It is ended if the log's disk has less than this left.
-const FREE_BYTES_MIN: u64 = 1 << 30;
+/// A large sort spills into nameless temporary files. It is ended if the log's disk has less than this left
+/// beyond what the node needs.
+const SPARE_BYTES_MIN: u64 = 1 << 30;
 const SPILL_BYTES_MIN: u64 = 64 << 20;
 /// So many of SQLite's steps pass between two looks at the limits.
 const STEPS: i32 = 50_000;
@@ -78,7 +79,10 @@ pub(crate) fn run(history: &History, sql: &Sql, out: &mut Out) -> Result<()> {
     };
     let (started, path) = (Instant::now(), history.path.clone());
     let free_bytes = move || Folder::read_only(&path).free_bytes().unwrap_or(u64::MAX);
-    let free_bytes_min = FREE_BYTES_MIN.min(free_bytes().saturating_sub(SPILL_BYTES_MIN));
+    let free_bytes_min = history
+        .disk_bytes_min
+        .saturating_add(SPARE_BYTES_MIN)
+        .min(free_bytes().saturating_sub(SPILL_BYTES_MIN));
     let history =
         history.clone().checked_by(move || match () {
             () if started.elapsed() > timeout => Err(DenialKind::OverLimit

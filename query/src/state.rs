@@ -1,6 +1,6 @@
 //! The state as of a transaction: the last snapshot before it, and the log from there on.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use prost::Message;
 use serde_json::json;
@@ -14,8 +14,8 @@ use twinlog_proto::{
 
 use crate::{History, Out, Result, history::open_archive, index::Wanted, txn::as_write, unreadable};
 
-/// Values, by table and key.
-pub(crate) type Rows = BTreeMap<(u32, Box<[u8]>), Box<[u8]>>;
+/// Tables and keys, in order, with their values.
+pub(crate) type Rows = Vec<((u32, Box<[u8]>), Vec<u8>)>;
 
 /// A table's id, and a key that people have typed, encoded.
 pub(crate) fn find(history: &History, table: &str, key: Option<&str>) -> Result<(u32, Option<Vec<u8>>)> {
@@ -70,29 +70,40 @@ pub(crate) fn load_snapshot(
 
 /// Some tables, or one row, as of a transaction.
 pub(crate) fn rows_at(history: &History, txn: u64, wanted: &Wanted) -> Result<Rows> {
-    let mut rows = Rows::new();
-    let apply = |rows: &mut Rows, ops: &[u8]| {
-        for (table, key, value) in Op::all(ops).flatten().filter_map(as_write) {
-            let is_wanted = match wanted {
-                Wanted::Tables(tables) => tables.contains(&table),
-                Wanted::Row(its_table, its_key) => (table, key) == (*its_table, its_key),
-                _ => true,
+    let ids = match wanted {
+        Wanted::Tables(ids) => ids,
+        Wanted::Row(id, _) => std::slice::from_ref(id),
+        _ => &[][..],
+    };
+    let mut tables = vec![HashMap::<Box<[u8]>, Vec<u8>>::new(); ids.len()];
+    let apply = |tables: &mut Vec<HashMap<_, Vec<u8>>>, ops: &[u8]| {
+        for (id, key, value) in Op::all(ops).flatten().filter_map(as_write) {
+            let place = ids.iter().position(|wanted| *wanted == id);
+            let Some(place) = place.filter(|_| !matches!(wanted, Wanted::Row(_, other) if *other != key))
+            else {
+                continue;
             };
-            match value {
-                Some(value) if is_wanted => rows.insert((table, key.into()), value.into()),
-                None if is_wanted => rows.remove(&(table, key.into())),
-                _ => None,
-            };
+            match (tables[place].get_mut(key), value) {
+                (Some(old), Some(value)) => value.clone_into(old),
+                (None, Some(value)) => drop(tables[place].insert(Box::from(key), value.into())),
+                (_, None) => drop(tables[place].remove(key)),
+            }
         }
     };
     let start = load_snapshot(history, txn, |puts| {
         match puts {
-            Some(puts) => apply(&mut rows, puts),
-            None => rows.clear(),
+            Some(puts) => apply(&mut tables, puts),
+            None => tables.iter_mut().for_each(HashMap::clear),
         }
-        rows.is_empty() || !matches!(wanted, Wanted::Row(..))
+        !matches!(wanted, Wanted::Row(..)) || tables[0].is_empty()
     })?;
-    history.walk(start + 1..=txn, wanted)?.try_for_each(|txn| txn.map(|txn| apply(&mut rows, &txn.ops)))?;
+    history.walk(start + 1..=txn, wanted)?.try_for_each(|txn| txn.map(|txn| apply(&mut tables, &txn.ops)))?;
+    let rows = ids
+        .iter()
+        .zip(tables)
+        .flat_map(|(id, rows)| rows.into_iter().map(|(key, value)| ((*id, key), value)));
+    let mut rows: Rows = rows.collect();
+    rows.sort_unstable();
     Ok(rows)
 }
 

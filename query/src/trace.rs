@@ -43,7 +43,7 @@ pub(crate) fn trace(history: &History, input: InputId, out: &mut Out) -> Result<
     more.into_iter().chain(history.shortfall()).try_for_each(|note| out.note(note))
 }
 
-fn event(history: &History, txn: &Txn, name: &str, rest: Value) -> Value {
+fn event(history: &History, txn: &Txn, name: &str, rest: impl serde::Serialize) -> Value {
     extend(json!({ "event": name }), stamp(history, txn, rest))
 }
 

@@ -1,8 +1,10 @@
 //! Checking one copy of the log and its snapshots.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 use twinlog_proto::{Denial, Op, Totals, Verify, packed::Packed};
-use twinlog_txlog::{Archive, SNAPSHOT_FILE};
+use twinlog_txlog::SNAPSHOT_FILE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{History, Out, Result, history::open_archive, index::Wanted, txn::Txn, unreadable};
@@ -73,19 +75,21 @@ fn flaw(txn: &Txn, what: &str) -> Denial {
 }
 
 fn check_snapshots(history: &History) -> Result<()> {
-    let mut archive = open_archive(&history.path)?;
-    let snapshots = archive.snapshots().map_err(unreadable)?;
-    let damage = |archive: &mut Archive<_>| archive.pieces(SNAPSHOT_FILE).find_map(std::result::Result::err);
-    // A snapshot that is replaced while it is read seems damaged, the first time.
-    if damage(&mut archive).is_some()
-        && let Some(place) = damage(&mut open_archive(&history.path)?)
-    {
-        return Err(unreadable(format_args!("the snapshot is damaged in {place}")));
-    }
-    match history.first == 1 || !snapshots.is_empty() {
-        true => Ok(()),
-        false => {
-            Err(unreadable(format_args!("there is no snapshot of transactions 1 to {}", history.first - 1)))
+    let check = || {
+        let mut archive = open_archive(&history.path)?;
+        let (base, latest) =
+            (archive.base().index, archive.pieces(SNAPSHOT_FILE).next().and_then(std::result::Result::ok));
+        let files = archive.snapshots().map_err(unreadable)?.into_iter().map(|(_, file)| file);
+        for file in BTreeSet::from_iter(files.chain([SNAPSHOT_FILE.into()])) {
+            if let Some(place) = archive.pieces(&file).find_map(std::result::Result::err) {
+                return Err(unreadable(format_args!("a snapshot is damaged in {place}")));
+            }
         }
-    }
+        match latest.map_or(0, |piece| piece.txn) >= base {
+            true => Ok(()),
+            false => Err(unreadable(format_args!("there is no snapshot of transactions 1 to {base}"))),
+        }
+    };
+    // A snapshot that is replaced or removed while it is read seems damaged, the first time.
+    check().or_else(|_| check())
 }

@@ -135,7 +135,7 @@ impl Hub {
             }
             self.tap.committed.store(self.node.committed(), Ordering::Relaxed);
             self.tap.has_backup.store(self.node.has_backup(), Ordering::Relaxed);
-            self.tap.is_disk_low.store(self.node.is_disk_low(), Ordering::Relaxed);
+            self.tap.disk_bytes_min.store(self.node.disk_bytes_min(), Ordering::Relaxed);
         }
         sleep(LINGER).await;
         Ok(())

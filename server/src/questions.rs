@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering::Relaxed},
     thread,
@@ -45,17 +46,29 @@ fn spawn_humbly(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<(
     thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(humbly).map(drop)
 }
 
+/// A panic here is no reason to end the node.
+fn survive<T>(work: impl FnOnce() -> Result<T, Denial>) -> Result<T, Denial> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(DenialKind::Unavailable.because("the thread has panicked")))
+}
+
 impl Questions {
     /// Starts the indexer.
     pub fn start(path: &Path, tap: Arc<Tap>) -> io::Result<Questions> {
         let mut indexer = Indexer::new(path, tap.clone());
         spawn_humbly("index", move || {
             for round in 0u64.. {
-                thread::sleep(INDEX_EVERY);
-                let tidied = if round.is_multiple_of(ROUNDS_TO_TIDY) { indexer.tidy() } else { Ok(()) };
-                if let Err(error) = tidied.and(indexer.catch_up()) {
-                    tracing::warn!("the index is behind, which only slows questions down: {error}");
-                    thread::sleep(REST_AFTER_ERROR);
+                let work = || {
+                    let tidied = if round.is_multiple_of(ROUNDS_TO_TIDY) { indexer.tidy() } else { Ok(()) };
+                    tidied.and(indexer.catch_up())
+                };
+                match survive(work) {
+                    Ok(true) => {}
+                    Ok(false) => thread::sleep(INDEX_EVERY),
+                    Err(error) => {
+                        tracing::warn!("the index is behind, which only slows questions down: {error}");
+                        thread::sleep(REST_AFTER_ERROR);
+                    }
                 }
             }
         })?;
@@ -89,10 +102,9 @@ impl Questions {
                 tap.history(&path)?.checked_by(is_wanted).answer(question, &mut Out::new(&mut send))
             };
             // An answer that ends without an error is taken to be whole.
-            let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(answer));
+            let result = survive(answer);
             drop(turn);
-            if let Err(denial) = result.unwrap_or_else(|_| Err(unavailable.because("answering has panicked")))
-            {
+            if let Err(denial) = result {
                 sender.blocking_send(Err(denial)).ok();
             }
         })
