@@ -65,6 +65,13 @@ impl Batch<'_> {
         Stop { failure, txn: self.txn, due: verdict.retry_at.unwrap_or(0), ..Stop::default() }
     }
 
+    /// The row for an offender. One with no attempt left keeps its date if it fails again, as it does on the next
+    /// primary, so that an operator's order to set it aside still means it.
+    pub(crate) fn offender_row(&self, verdict: &Verdict, earlier: Option<Stop>) -> Stop {
+        let txn = earlier.filter(|earlier| earlier.due == 0).map_or(self.txn, |earlier| earlier.txn);
+        Stop { txn, ..self.stop_row(verdict) }
+    }
+
     /// Records a failed input as skipped, dead-lettered, quarantined or parked, and appends its answer.
     pub(crate) fn conclude(&mut self, attempt: &Attempt, verdict: &Verdict, answers: &mut Vec<u8>) {
         let (outcome, kept) = match verdict.action {

@@ -32,13 +32,20 @@ pub(crate) fn no_room() -> Denial {
 impl Batch<'_> {
     /// Records a failure that leaves the input with its sender.
     pub(crate) fn hand_back(&mut self, source: &mut OpenSource, verdict: &Verdict, key: &str) {
-        let (seq, stop) = (verdict.failure.seq, Stop { key: key.into(), ..self.stop_row(verdict) });
+        let seq = verdict.failure.seq;
+        let offender = Stopped::Input(source.name.clone(), seq);
+        let stop =
+            Stop { key: key.into(), ..self.offender_row(verdict, self.state.system(STOPS, &offender)) };
         self.hold(Reason::Offender, verdict.failure.clone(), key, (0, 0));
-        self.state.set_system(STOPS, &Stopped::Input(source.name.clone(), seq), Some(&stop));
+        self.state.set_system(STOPS, &offender, Some(&stop));
         source.row.offenders.retain(|offender| *offender != seq);
         source.row.offenders.push(seq);
         if verdict.action == Action::StopSource && verdict.retry_at.is_none() {
-            self.state.set_system(STOPS, &Stopped::source_of(&source.name), Some(&stop));
+            self.state.set_system(
+                STOPS,
+                &Stopped::source_of(&source.name),
+                Some(&Stop { txn: self.txn, ..stop }),
+            );
         }
     }
 

@@ -194,7 +194,7 @@ impl Batch<'_> {
     ) -> bool {
         self.record(&verdict);
         let offender = Stopped::Input(queued.source.clone(), queued.seq);
-        self.state.take_system(STOPS, &offender);
+        let earlier = self.state.take_system(STOPS, &offender);
         self.hold(Reason::Parked, verdict.failure.clone(), attempt.key, place);
         if let Some(due) = verdict.retry_at {
             self.state.set_system(QUEUES, &place, Some(&Queued { due, ..queued }));
@@ -202,7 +202,7 @@ impl Batch<'_> {
         }
         match verdict.action {
             Action::RollbackAndStop => {
-                self.state.set_system(STOPS, &offender, Some(&self.stop_row(&verdict)))
+                self.state.set_system(STOPS, &offender, Some(&self.offender_row(&verdict, earlier)))
             }
             Action::StopPartition => self.stop_partition(place, queued, attempt, &verdict),
             // It cannot be handed back, so its partition waits with its source.

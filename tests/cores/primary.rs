@@ -19,7 +19,7 @@ pub struct Primary {
     pub engine: Engine,
     pub now: u64,
     pub source: String,
-    next_seq: u64,
+    pub next_seq: u64,
     pub log: Vec<Entry>,
     pub batch_sizes: Vec<usize>,
     /// What each batch is said to have taken.
@@ -109,7 +109,14 @@ impl Primary {
 
     /// Another process that has applied this one's log, and takes over its source.
     pub fn succeeded_by(&self, app: App, marks: Arc<Marks>) -> Primary {
-        let settings = Settings { policy: Action::LogAndContinue.into(), ..Settings::default() };
+        self.succeeded_with(
+            app,
+            Settings { policy: Action::LogAndContinue.into(), ..Settings::default() },
+            marks,
+        )
+    }
+
+    pub fn succeeded_with(&self, app: App, settings: Settings, marks: Arc<Marks>) -> Primary {
         let mut engine = Engine::new(Arc::new(app), settings, marks, fastrand::u64(..));
         self.log.iter().for_each(|entry| engine.handle(Command::Apply(entry.clone()), self.now));
         let mut next = Primary {

@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use twinlog::{Lifecycle, Message, Outcome, prost::Message as _};
-use twinlog_engine::{Command, Limits, Marks, Settings, identity};
+use twinlog_engine::{Command, Limits, Marks, Request, Settings, identity};
 use twinlog_examples::{
     drill,
     ledger::{self, Deposit, Transfer},
 };
-use twinlog_proto::content_hash;
+use twinlog_proto::{Nothing, Operation, content_hash, operation::Kind};
 
-use crate::primary::{HOUR, Primary};
+use crate::primary::{HOUR, Primary, SENDER};
 
 #[test]
 fn one_death_convicts_nobody_however_often_it_is_reported_and_two_do() {
@@ -46,6 +46,24 @@ fn one_death_convicts_nobody_however_often_it_is_reported_and_two_do() {
     let mut twice = once.succeeded_by(ledger::app(), killed_in_handler(&once));
     let answers = twice.send("", [input, input]);
     assert!(answers[0].1.starts_with("crash") && answers[1].0 == Outcome::Committed, "{answers:?}");
+}
+
+#[test]
+fn an_order_to_quarantine_means_an_offender_that_has_since_stopped_the_next_primary() {
+    let poison = Transfer { memo: "drill:filter".into(), ..Transfer::default() };
+    let mut first = Primary::with(drill::app(), Settings::default(), Arc::default());
+    first.send("", [poison.clone()]);
+    let as_of = first.log.last().unwrap().index;
+
+    let mut next = first.succeeded_with(drill::app(), Settings::default(), Arc::default());
+    next.next_seq = 1;
+    assert_eq!(next.send("", [poison.clone()]), []);
+    let order = Operation { as_of, quarantine: false, kind: Some(Kind::QuarantineOffenders(Nothing {})) };
+    next.run(Command::Call(SENDER, Request::Operate(order)));
+
+    let mut last = next.succeeded_with(drill::app(), Settings::default(), Arc::default());
+    last.next_seq = 1;
+    assert_eq!(last.send("", [poison]).first().map(|answer| answer.0), Some(Outcome::Quarantined));
 }
 
 #[test]

@@ -91,11 +91,14 @@ impl Resume {
 
     async fn resume_engines(&self, cluster: &Cluster) -> anyhow::Result<(Vec<String>, Vec<String>)> {
         let only = self.node.as_deref().map(|name| cluster.node(name)).transpose()?.map(|(place, _)| place);
-        let (survey, client) = (Survey::take(cluster).await, &cluster.client);
-        let chosen =
-            || survey.nodes.iter().enumerate().filter(|(place, _)| only.is_none_or(|only| only == *place));
+        let (mut survey, client) = (Survey::take(cluster).await, &cluster.client);
+        let is_chosen = |place: usize| only.is_none_or(|only| only == place);
+        let mut statuses = survey.nodes.iter().enumerate();
         let who = self.node.as_deref().unwrap_or("every node");
-        ensure!(chosen().any(|(_, (_, status))| status.is_some()), "{who} is unreachable");
+        ensure!(
+            statuses.any(|(place, (_, status))| is_chosen(place) && status.is_some()),
+            "{who} is unreachable"
+        );
         let (mut resumed, mut quarantined) = (Vec::new(), Vec::new());
         if self.quarantine {
             let before = client.stops().await?;
@@ -105,9 +108,11 @@ impl Resume {
                 matches!(what, Stopped::Input(..)) && after.iter().all(|left| left.0 != *what)
             });
             quarantined.extend(gone.map(|(_, stop)| offender(stop)));
+            // Another node may have taken over and stopped meanwhile.
+            survey = Survey::take(cluster).await;
         }
-        for (place, (node, status)) in chosen() {
-            if status.as_ref().is_some_and(|status| status.stop.is_some()) {
+        for (place, (node, status)) in survey.nodes.iter().enumerate() {
+            if is_chosen(place) && status.as_ref().is_some_and(|status| status.stop.is_some()) {
                 client.resume(place).await.with_context(|| format!("cannot resume {}", node.name))?;
                 resumed.push(node.name.clone());
             }
