@@ -8,7 +8,7 @@ const WORDS: usize = 1 << 14;
 pub(crate) struct Filter(Vec<u64>);
 
 /// A row's word, of as many as there may be, and its four bits there.
-#[inline]
+#[inline(always)]
 fn probe(table: u32, key: &[u8]) -> (usize, u64) {
     let hash = xxh3_64_with_seed(key, table.into());
     (hash as usize % WORDS, [32, 38, 44, 50].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63)))

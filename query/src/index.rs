@@ -140,8 +140,8 @@ impl Index {
     pub(crate) fn add(&self, open: &mut OpenBlock, txn: &Txn) -> Result<()> {
         let mut run: Option<(&str, u64, u64)> = None;
         let mut tables = 0;
-        for op in Op::all(&txn.ops).flatten() {
-            match (op, &mut run) {
+        for op in Op::all(&txn.ops) {
+            match (op.map_err(crate::unreadable)?, &mut run) {
                 (Op::Source { name, first_seq }, run) => {
                     run.replace((name, first_seq, first_seq))
                         .inspect(|(name, low, high)| open.mention(name, *low, *high));
