@@ -41,7 +41,7 @@ impl MarkFile {
 impl AsRef<Marks> for MarkFile {
     #[expect(
         unsafe_code,
-        reason = "two writes to the file would take several times as long as all the rest of an input"
+        reason = "two writes to the file take 3 µs, and all the rest of an input takes 0.4 µs"
     )]
     fn as_ref(&self) -> &Marks {
         // SAFETY: the mapping starts at a page, is long enough, and lives as long as `self`. `Marks` is made of
