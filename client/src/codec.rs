@@ -12,7 +12,9 @@ use prost::Message as _;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use twinlog_proto::{Alarm, Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed};
+use twinlog_proto::{
+    Alarm, Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed, short_name,
+};
 
 use crate::{Error, Output};
 
@@ -87,7 +89,7 @@ impl Codec {
         let ambiguous = catalog
             .types
             .iter()
-            .map(|name| short(name))
+            .map(|name| short_name(name))
             .filter(|name| !seen.insert(*name))
             .map(Into::into)
             .collect();
@@ -103,8 +105,10 @@ impl Codec {
     pub fn input_type(&self, name: &str) -> Result<MessageDescriptor, CodecError> {
         let inputs = || self.catalog.inputs.iter().map(String::as_str);
         let exact = inputs().find(|input| *input == name);
-        let matches: Vec<_> = exact
-            .map_or_else(|| inputs().filter(|input| short(input) == name).collect(), |exact| vec![exact]);
+        let matches: Vec<_> = exact.map_or_else(
+            || inputs().filter(|input| short_name(input) == name).collect(),
+            |exact| vec![exact],
+        );
         if matches.len() > 1 {
             return Err(CodecError::Invalid(format!("{name} could be {}", matches.join(" or "))));
         }
@@ -130,7 +134,7 @@ impl Codec {
 
     /// A type's short name, or its full name where the short one is not unique.
     pub fn display_name<'a>(&self, name: &'a str) -> &'a str {
-        if self.ambiguous.iter().any(|shared| shared == short(name)) { name } else { short(name) }
+        if self.ambiguous.iter().any(|shared| shared == short_name(name)) { name } else { short_name(name) }
     }
 
     /// An encoded message, as something to serialize. Bytes that do not decode appear as a list of numbers.
@@ -258,8 +262,4 @@ impl Codec {
 pub fn time_text(microseconds: u64) -> String {
     let since_1970 = Duration::from_micros(microseconds).min(Duration::from_secs(253_402_300_799));
     humantime::format_rfc3339_micros(SystemTime::UNIX_EPOCH + since_1970).to_string()
-}
-
-fn short(name: &str) -> &str {
-    name.rsplit('.').next().unwrap_or(name)
 }

@@ -96,12 +96,10 @@ impl Client {
                 (one.0.txn.min(other.0.txn) + 1, one.0.txn.max(other.0.txn), BTreeSet::new());
             while next <= last {
                 for entry in self.log(next).await?.iter().filter(|entry| entry.index <= last) {
-                    changed.extend(Op::all(&entry.transaction()?.ops).filter_map(|op| match op.ok()? {
-                        Op::Put { table, key, .. } | Op::Delete { table, key } => {
-                            (table == id).then(|| row_digest(id, key, &[]))
-                        }
-                        _ => None,
-                    }));
+                    let ops = entry.transaction()?.ops;
+                    let writes =
+                        Op::all(&ops).flatten().filter_map(Op::as_write).filter(|write| write.0 == id);
+                    changed.extend(writes.map(|(_, key, _)| row_digest(id, key, &[])));
                     next = entry.index + 1;
                 }
             }

@@ -99,8 +99,7 @@ impl Batch<'_> {
 
     /// A quarantined or dead-lettered input.
     pub(crate) fn set_aside(&self, source: &str, seq: u64) -> Option<Held> {
-        self.held(source, seq)
-            .filter(|held| matches!(held.reason(), Reason::Quarantined | Reason::DeadLettered))
+        self.held(source, seq).filter(Held::is_set_aside)
     }
 
     /// Gives an input that was set aside one more attempt, and appends its answer for the request with the

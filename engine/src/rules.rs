@@ -7,7 +7,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{Error, IntoDeserializer},
 };
-use twinlog_proto::{Cause, system::CHANNELS};
+use twinlog_proto::{Cause, short_name, system::CHANNELS};
 
 use crate::batch::check_name;
 
@@ -106,9 +106,7 @@ impl From<Action> for Policy {
 impl Rule {
     /// Whether it is for inputs of the type with this full name.
     pub fn is_for(&self, type_name: &str) -> bool {
-        self.input
-            .as_deref()
-            .is_none_or(|input| [Some(type_name), type_name.rsplit('.').next()].contains(&Some(input)))
+        self.input.as_deref().is_none_or(|input| input == type_name || input == short_name(type_name))
     }
 
     pub(crate) fn matches(&self, type_name: &str, error: &[Cause]) -> bool {

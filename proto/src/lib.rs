@@ -53,6 +53,11 @@ impl Message for () {
     const DESCRIPTORS: &'static [u8] = &[];
 }
 
+/// A type's name without its package.
+pub fn short_name(type_name: &str) -> &str {
+    type_name.rsplit('.').next().unwrap_or(type_name)
+}
+
 /// Identifies an input's content, so that a number used twice for different inputs is noticed.
 pub fn content_hash(type_name: &str, payload: &[u8]) -> u64 {
     TypeHash::of(type_name).with(payload)
@@ -132,6 +137,13 @@ impl Failure {
     /// The input that failed.
     pub fn input(&self) -> InputId {
         InputId { source: self.source.clone(), seq: self.seq }
+    }
+}
+
+impl Held {
+    /// Whether it is quarantined or dead-lettered, and so holds up nothing.
+    pub fn is_set_aside(&self) -> bool {
+        matches!(self.reason(), held::Reason::Quarantined | held::Reason::DeadLettered)
     }
 }
 

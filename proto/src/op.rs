@@ -48,6 +48,21 @@ macro_rules! pack {
     }};
 }
 
+/// A table, a key, and the new value unless the row is deleted.
+type Write<'a> = (u32, &'a [u8], Option<&'a [u8]>);
+
+impl<'a> Op<'a> {
+    /// The table, key and new value of a [`Put`](Op::Put) or a [`Delete`](Op::Delete).
+    #[inline]
+    pub fn as_write(self) -> Option<Write<'a>> {
+        match self {
+            Op::Put { table, key, value } => Some((table, key, Some(value))),
+            Op::Delete { table, key } => Some((table, key, None)),
+            _ => None,
+        }
+    }
+}
+
 impl Op<'_> {
     /// Packs a [`Put`](Op::Put) of a row that is not yet encoded, and returns its encoded key and value.
     #[inline]

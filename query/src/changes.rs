@@ -8,7 +8,6 @@ use crate::{
     index::Wanted,
     show::{cause, extend, stamp},
     state::find,
-    txn::as_write,
 };
 
 pub(crate) fn changes(history: &History, row: &RowHistory, out: &mut Out) -> Result<()> {
@@ -18,7 +17,7 @@ pub(crate) fn changes(history: &History, row: &RowHistory, out: &mut Out) -> Res
         let txn = txn?;
         txn.steps(|step| {
             for (op, settled) in step.effects() {
-                let Some((_, _, value)) = as_write(op).filter(|write| (write.0, write.1) == (table, &key))
+                let Some((_, _, value)) = op.as_write().filter(|write| (write.0, write.1) == (table, &key))
                 else {
                     continue;
                 };

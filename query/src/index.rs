@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::{
     Result,
     filter::Filter,
-    txn::{Txn, as_write, held_by},
+    txn::{Txn, held_by},
 };
 
 const FOLDER: &str = "index";
@@ -147,7 +147,7 @@ impl Index {
                         .inspect(|(name, low, high)| open.mention(name, *low, *high));
                 }
                 (Op::Outcome { .. }, Some((_, _, high))) => *high = high.saturating_add(1),
-                (op, _) if let Some((table, key, value)) = as_write(op) => {
+                (op, _) if let Some((table, key, value)) = op.as_write() => {
                     tables |= bit_of(table);
                     if table >= self.own_tables || table == DUE.id && value.is_none() {
                         open.filter.insert(table, key);

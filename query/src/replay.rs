@@ -21,7 +21,7 @@ use crate::{
     index::Wanted,
     show::{self, extend, stamp},
     state::{load_snapshot, rows_at},
-    txn::{Numbering, Settled, Step, Txn, as_write},
+    txn::{Numbering, Settled, Step, Txn},
     unreadable,
 };
 
@@ -218,7 +218,7 @@ impl<'a> Replay<'a> {
         let start = load_snapshot(history, first - 1, |puts| match puts {
             Some(puts) => {
                 let held =
-                    Op::all(puts).flatten().filter_map(as_write).filter(|(table, ..)| *table == HELD.id);
+                    Op::all(puts).flatten().filter_map(Op::as_write).filter(|(table, ..)| *table == HELD.id);
                 let failures = held.filter_map(|(_, _, held)| Held::decode(held?).ok()?.failure);
                 self.failed.extend(failures.map(|failure| (failure.input(), failure)));
                 self.rerun.apply(Transaction { totals: None, ops: puts.to_vec().into() }).is_ok()

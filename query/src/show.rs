@@ -8,7 +8,7 @@ use twinlog_proto::{Op, Show, packed::Typed};
 use crate::{
     History, Out, Result,
     index::Wanted,
-    txn::{Numbering, Settled, Step, Txn, as_write},
+    txn::{Numbering, Settled, Step, Txn},
 };
 
 pub(crate) fn show(history: &History, Show { first_txn, last_txn }: Show, out: &mut Out) -> Result<()> {
@@ -116,8 +116,8 @@ pub(crate) fn input<'a>(
     settled: &Settled<'a>,
     numbering: &mut Numbering,
 ) -> impl Serialize + use<'a> {
-    let write = |op| {
-        let (table, key, value) = as_write(op)?;
+    let write = |op: Op<'a>| {
+        let (table, key, value) = op.as_write()?;
         let table =
             codec.catalog().tables.get(table as usize).filter(|table| !table.name.starts_with('$'))?;
         let value = value.map(|value| codec.message(&table.value_type, value));

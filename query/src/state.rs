@@ -12,7 +12,7 @@ use twinlog_proto::{
     system::{CURSORS, SOURCES},
 };
 
-use crate::{History, Out, Result, history::open_archive, index::Wanted, txn::as_write, unreadable};
+use crate::{History, Out, Result, history::open_archive, index::Wanted, unreadable};
 
 /// Tables and keys, in order, with their values.
 pub(crate) type Rows = Vec<((u32, Box<[u8]>), Vec<u8>)>;
@@ -77,7 +77,7 @@ pub(crate) fn rows_at(history: &History, txn: u64, wanted: &Wanted) -> Result<Ro
     };
     let mut tables = vec![HashMap::<Box<[u8]>, Vec<u8>>::new(); ids.len()];
     let apply = |tables: &mut Vec<HashMap<_, Vec<u8>>>, ops: &[u8]| {
-        for (id, key, value) in Op::all(ops).flatten().filter_map(as_write) {
+        for (id, key, value) in Op::all(ops).flatten().filter_map(Op::as_write) {
             let place = ids.iter().position(|wanted| *wanted == id);
             let Some(place) = place.filter(|_| !matches!(wanted, Wanted::Row(_, other) if *other != key))
             else {

@@ -127,21 +127,9 @@ impl Numbering {
     }
 }
 
-/// A table, a key, and the new value unless the row is deleted.
-pub(crate) type Write<'a> = (u32, &'a [u8], Option<&'a [u8]>);
-
-#[inline]
-pub(crate) fn as_write(op: Op<'_>) -> Option<Write<'_>> {
-    match op {
-        Op::Put { table, key, value } => Some((table, key, Some(value))),
-        Op::Delete { table, key } => Some((table, key, None)),
-        _ => None,
-    }
-}
-
 /// The input that this operation holds or lets go of.
 pub(crate) fn held_by(op: Op) -> Option<InputId> {
-    let (_, mut key, _) = as_write(op).filter(|(table, ..)| *table == HELD.id)?;
+    let (_, mut key, _) = op.as_write().filter(|(table, ..)| *table == HELD.id)?;
     <(String, u64) as Key>::decode(&mut key).ok().map(|(source, seq)| InputId { source, seq })
 }
 

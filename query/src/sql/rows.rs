@@ -11,7 +11,7 @@ use twinlog_proto::{
 
 use crate::{
     Result,
-    txn::{Step, Txn, as_write},
+    txn::{Step, Txn},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -143,7 +143,7 @@ pub(super) fn gather(
                         }
                         (op, None)
                             if let Some((id, key, value)) =
-                                as_write(op).filter(|write| write.0 >= own_tables) =>
+                                op.as_write().filter(|write| write.0 >= own_tables) =>
                         {
                             Row { id, key: place(key), value: value.map(place), ..Row::default() }
                         }

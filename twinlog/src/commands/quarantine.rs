@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use twinlog_client::{Codec, Held, InputId, Outcome, Reason};
+use twinlog_client::{Codec, Held, InputId, Outcome};
 
 use super::{Cluster, label};
 use crate::{output, program::bad_use};
@@ -71,17 +71,13 @@ impl Choice {
     }
 }
 
-fn is_set_aside(held: &Held) -> bool {
-    matches!(held.reason(), Reason::Quarantined | Reason::DeadLettered)
-}
-
 fn ids_of(held: &[Held]) -> Vec<InputId> {
     held.iter().filter_map(|held| Some(held.failure.as_ref()?.input())).collect()
 }
 
 async fn list(cluster: &Cluster, waiting: bool) -> anyhow::Result<Vec<Held>> {
     let mut held = cluster.client.held().await?;
-    held.retain(|held| is_set_aside(held) != waiting);
+    held.retain(|held| held.is_set_aside() != waiting);
     held.sort_by_key(|held| (held.partition, held.position, held.txn));
     Ok(held)
 }
@@ -136,7 +132,7 @@ async fn redrive(cluster: &Cluster, codec: &Codec, ids: &[InputId]) -> anyhow::R
 
 async fn discard(cluster: &Cluster, held: &[Held]) -> anyhow::Result<()> {
     let ids = ids_of(held);
-    if let Some((id, _)) = ids.iter().zip(held).find(|(_, held)| !is_set_aside(held)) {
+    if let Some((id, _)) = ids.iter().zip(held).find(|(_, held)| !held.is_set_aside()) {
         let advice = "has not been set aside. To do that, use `resume` with --quarantine";
         return Err(bad_use(output::plain(&format!("{id} {advice}"))));
     }
