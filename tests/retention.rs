@@ -1,6 +1,9 @@
 //! Questions about a log with snapshots, an index, and a beginning that retention has removed.
 
-use std::{collections::BTreeMap, fs};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
 
 use serde_json::json;
 use twinlog_examples::ledger::Deposit;
@@ -148,4 +151,16 @@ async fn an_index_that_is_missing_or_damaged_changes_no_answer_and_is_rebuilt() 
         eventually("it is indexed again", || is_indexed(&cluster));
         assert_eq!(answers(&cluster), expected);
     }
+}
+
+#[test]
+fn a_question_about_the_present_is_answered_although_the_log_is_trimmed_under_it() {
+    let cluster = Cluster::start("", "retain = \"1 MiB\"");
+    let mut load = cluster.command("bench --seconds 600 --rate 100000").spawn().unwrap();
+    let mut beginnings = BTreeSet::new();
+    eventually("the log has been trimmed often", || {
+        beginnings.insert(cluster.run("log status --json").ok().json()["first_txn"].as_u64());
+        (beginnings.len() > 6).then_some(())
+    });
+    load.kill().and_then(|()| load.wait()).unwrap();
 }

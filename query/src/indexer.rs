@@ -11,11 +11,11 @@ use std::{
     },
 };
 
-use twinlog_proto::Entry;
+use twinlog_proto::{Denial, DenialKind, Entry, Finding, Question};
 use twinlog_txlog::{Disk, Folder, SNAPSHOT_FILE, past_snapshot, past_snapshots};
 
 use crate::{
-    History, Index, Result,
+    History, Index, Out, Result,
     history::open_archive,
     index::{OpenBlock, Wanted},
     txn::Txn,
@@ -27,6 +27,8 @@ const TAP_BYTES_MAX: usize = 32 << 20;
 /// What one call reads from the disk.
 const READ_BYTES_MIN: u64 = 1 << 20;
 const READ_BYTES_MAX: usize = 128 << 20;
+/// How often a question is begun.
+const TRIES_MAX: u32 = 8;
 const PAST_SNAPSHOTS_MAX: usize = 16;
 /// The name that a snapshot has while it is being found out which one it is.
 const LINKING: &str = "snapshot.linking";
@@ -59,10 +61,39 @@ impl Tap {
     }
 
     /// The log of the node with this folder.
-    pub fn history(&self, path: &Path) -> Result<History> {
+    fn history(&self, path: &Path) -> Result<History> {
         let mut history = History::of_running(path, lock(&self.index).clone(), self.committed.load(Relaxed))?;
         history.disk_bytes_min = self.disk_bytes_min.load(Relaxed);
         Ok(history)
+    }
+
+    /// Answers a question. If retention or a snapshot changes the folder under it before anything has been sent, it
+    /// begins again on what is there now.
+    pub fn answer(
+        &self,
+        path: &Path,
+        question: &Question,
+        check: impl Fn() -> Result<()> + Clone + Send + Sync + 'static,
+        send: &mut dyn FnMut(Finding) -> Result<()>,
+    ) -> Result<()> {
+        let reach = || {
+            let mut archive = open_archive(path)?;
+            Ok((archive.base(), archive.snapshots().map_err(unreadable)?))
+        };
+        let mut tries = 1..TRIES_MAX;
+        loop {
+            let (before, mut has_sent): (Result<_>, _) = (reach(), false);
+            let mut send = |finding| {
+                has_sent = true;
+                send(finding)
+            };
+            let history = self.history(path)?.checked_by(check.clone());
+            match history.answer(question.clone(), &mut Out::new(&mut send)) {
+                Err(Denial { kind: DenialKind::Gone | DenialKind::Unavailable, .. })
+                    if !has_sent && reach() != before && tries.next().is_some() => {}
+                result => return result,
+            }
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use twinlog_proto::{Denial, DenialKind, Finding, Question};
-use twinlog_query::{Indexer, Out, Tap};
+use twinlog_query::{Indexer, Tap};
 
 const AT_ONCE_MAX: usize = 4;
 /// How long a question waits for its turn, or for this node to learn of a commit.
@@ -99,7 +99,7 @@ impl Questions {
             let is_wanted = move || if watcher.is_closed() { Err(gone()) } else { Ok(()) };
             let answer = || {
                 send(Finding::default())?;
-                tap.history(&path)?.checked_by(is_wanted).answer(question, &mut Out::new(&mut send))
+                tap.answer(&path, &question, is_wanted, &mut send)
             };
             // An answer that ends without an error is taken to be whole.
             let result = survive(answer);
