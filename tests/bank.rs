@@ -1,25 +1,18 @@
 //! The PKDD'99 bank data (Petr Berka and Marta Sochorova), through failovers.
 
-use std::{env, fs, io::Write};
+use std::fs;
 
 use serde_json::json;
 
 use crate::sql::rows;
-use crate::support::{Cluster, Ran, eventually};
+use crate::support::{Cluster, Ran, eventually, folder_or_skip};
 
 #[test]
 fn real_bank_data_gives_exact_figures_through_three_kills() {
-    let Ok(data) = env::var("TWINLOG_BERKA") else {
-        // Written past the test harness, which would hide it.
-        return writeln!(
-            std::io::stderr(),
-            "skipped: TWINLOG_BERKA names no folder with loan.csv and order.csv"
-        )
-        .unwrap();
-    };
+    let Some(data) = folder_or_skip("TWINLOG_BERKA", "loan.csv and order.csv") else { return };
     let mut cluster = Cluster::start("", "");
     for file in ["loan.csv", "order.csv"] {
-        fs::copy(format!("{data}/{file}"), cluster.path(file)).unwrap();
+        fs::copy(data.join(file), cluster.path(file)).unwrap();
     }
     let loans = "send loan.csv --type Deposit --map account=account_id --scale amount=2 --json";
     let orders = "send order.csv --type Transfer --map from=account_id --map to=account_to --map memo=k_symbol --scale amount=2 --json";

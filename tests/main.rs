@@ -3,6 +3,7 @@
 mod bank;
 mod client;
 mod commands;
+mod connectors;
 mod crashes;
 mod failover;
 mod files;

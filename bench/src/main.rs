@@ -1,6 +1,7 @@
 //! Compares twinlog with its peers in one run, on the same transfers, each answer synced on two nodes.
 
 mod charts;
+mod connectors;
 mod load;
 mod melin;
 mod nats;
@@ -46,6 +47,14 @@ struct Options {
     /// Run only these parts
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<Part>,
+    /// The connectors that the part of that name measures
+    #[arg(
+        long,
+        value_name = "TYPE,...",
+        value_delimiter = ',',
+        default_value = "nats,amqp,kafka,webhook,twinlog"
+    )]
+    connectors: Vec<String>,
     /// Where to put the charts
     #[arg(long, default_value = "target")]
     charts: PathBuf,
@@ -68,6 +77,8 @@ enum Part {
     /// What twinlog is not compared on: large states and failovers
     Alone,
     Soak,
+    /// Each connector beside a bare client. It runs only when it is named
+    Connectors,
 }
 
 /// One system's latency at each rate.
@@ -102,7 +113,10 @@ async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
 async fn main() -> Result<()> {
     let options = Options::parse();
     let wanted = |part: &Part| options.only.is_empty() || options.only.contains(part);
-    if Part::value_variants().iter().any(|part| wanted(part) && !matches!(part, Part::Alone | Part::Soak)) {
+    if Part::value_variants()
+        .iter()
+        .any(|part| wanted(part) && !matches!(part, Part::Alone | Part::Soak | Part::Connectors))
+    {
         println!(
             "| system | transfers a second | one in flight, p50 | best batching |\n| --- | --- | --- | --- |"
         );
@@ -127,6 +141,9 @@ async fn main() -> Result<()> {
     }
     if wanted(&Part::Alone) {
         charts::failover(&options.charts.join("failover.svg"), &ours::measure_alone(&options).await?)?;
+    }
+    if options.only.contains(&Part::Connectors) {
+        connectors::compare_all(&options).await?;
     }
     if options.soak > 0.0 {
         ours::soak(&options).await?;

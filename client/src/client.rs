@@ -7,16 +7,16 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 use tonic::{Response, Status, Streaming};
 use twinlog_proto::{
-    Catalog, Denial, DenialKind, DropConsumerRequest, Entry, Leadership, LogRequest, Message, NodeStatus,
-    Nothing, Op, Piece, StateRequest, Timeline,
+    AcknowledgeRequest, Catalog, Denial, DenialKind, DropConsumerRequest, Entry, Leadership, LogRequest,
+    Message, NodeStatus, Nothing, Op, Piece, ResumeConnectorRequest, StateRequest, Timeline,
     key::Key,
     packed::{Malformed, Packed},
     system::{CATALOG, SOURCES},
 };
 
 use crate::{
-    Codec, Error, Producer, Result, Subscription,
-    core::Window,
+    Codec, Error, Output, Producer, Result, Subscription,
+    core::{Outbox, Window},
     route::{Nodes, Route, Rpc},
 };
 
@@ -57,15 +57,19 @@ impl Client {
 
     /// Opens a named source, and fences any other producer that has it open.
     pub async fn producer(&self, source: &str) -> Result<Producer> {
-        if source.is_empty() {
-            return Err(DenialKind::Invalid.because("a source's name cannot be empty").into());
-        }
-        Producer::open(self.route(), source, self.window, self.timeout).await
+        Producer::open(self.route(), self.named_outbox(source)?, self.timeout).await
     }
 
     /// Opens a fresh source that the cluster names. It expires after a day without inputs.
     pub async fn anonymous_producer(&self) -> Result<Producer> {
-        Producer::open(self.route(), "", self.window, self.timeout).await
+        Producer::open(self.route(), Outbox::new("", fastrand::u64(..), self.window), self.timeout).await
+    }
+
+    pub(crate) fn named_outbox(&self, source: &str) -> Result<Outbox> {
+        match source.is_empty() {
+            true => Err(DenialKind::Invalid.because("a source's name cannot be empty").into()),
+            false => Ok(Outbox::new(source, fastrand::u64(..), self.window)),
+        }
     }
 
     /// Reads a channel from the oldest output kept, and waits for more.
@@ -122,6 +126,18 @@ impl Client {
         Ok(page.await?.entries)
     }
 
+    /// Moves a durable consumer's cursor past `output`, for a reader that goes on reading meanwhile.
+    pub async fn acknowledge(&self, channel: &str, consumer: &str, output: &Output) -> Result<()> {
+        let (channel, consumer, seen) = (channel.into(), consumer.into(), Some(output.seen()));
+        self.move_cursor(AcknowledgeRequest { channel, consumer, seq: output.seq, seen }).await
+    }
+
+    pub(crate) async fn move_cursor(&self, request: AcknowledgeRequest) -> Result<()> {
+        self.on_primary(request, |mut rpc, request| async move { rpc.acknowledge(request).await })
+            .await
+            .map(drop)
+    }
+
     /// Removes a durable consumer, so that it no longer holds the log.
     pub async fn drop_consumer(&self, consumer: &str) -> Result<()> {
         let request = DropConsumerRequest { consumer: consumer.into() };
@@ -133,6 +149,14 @@ impl Client {
     /// Restarts one node's engine, if it has stopped.
     pub async fn resume(&self, node: usize) -> Result<()> {
         self.on_node(node, |mut rpc| async move { Ok(rpc.resume(Nothing {}).await?) }).await.map(drop)
+    }
+
+    /// Restarts a connector on the primary, at the position `from` if that is given.
+    pub async fn resume_connector(&self, name: &str, from: Option<u64>) -> Result<()> {
+        let request = ResumeConnectorRequest { name: name.into(), from };
+        self.on_primary(request, |mut rpc, request| async move { rpc.resume_connector(request).await })
+            .await
+            .map(drop)
     }
 
     /// Makes one node the primary of a new timeline. What only other nodes hold is lost.

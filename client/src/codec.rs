@@ -170,6 +170,14 @@ impl Codec {
             .unwrap_or_else(|| Decoded::Other(json!({ "undecodable": payload })))
     }
 
+    /// One field of an encoded message, as text. It is absent if the type has no such field.
+    pub fn field(&self, type_name: &str, payload: &[u8], name: &str) -> Option<String> {
+        Some(match serde_json::to_value(self.message(type_name, payload)).ok()?.get(name)? {
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        })
+    }
+
     /// A reply or an output from the log, as something to serialize.
     pub fn typed(&self, message: Typed) -> impl Serialize + use<> {
         self.message(self.type_name(message.type_id), message.payload)
@@ -192,7 +200,7 @@ impl Codec {
 
     /// Appends `{"timeline","seq","txn","type","message"}` and a line break.
     pub fn write_output(&self, output: &Output, out: &mut Vec<u8>) -> serde_json::Result<()> {
-        let Output { timeline, seq, txn, ref type_name, ref payload } = *output;
+        let Output { timeline, seq, txn, ref type_name, ref payload, .. } = *output;
         let line = OutputLine {
             timeline,
             seq,

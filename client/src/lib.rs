@@ -25,6 +25,7 @@ mod codec;
 pub mod core;
 mod operate;
 mod producer;
+mod relay;
 mod route;
 mod subscription;
 mod verify;
@@ -35,9 +36,10 @@ pub use ask::Findings;
 pub use client::{Client, Rows};
 pub use codec::{Codec, CodecError, time_text};
 pub use producer::Producer;
+pub use relay::Relay;
 pub use subscription::Subscription;
 pub use twinlog_proto::{
-    Denial, DenialKind, Held, InputId, Message, Outcome, Stop, held::Reason, system::Stopped,
+    Bookmark, Denial, DenialKind, Held, InputId, Message, Outcome, Seen, Stop, held::Reason, system::Stopped,
 };
 pub use twinlog_proto::{Finding, Overview, RowHistory, Show, Sql, StateAt, question::Kind as Question};
 pub use verify::Verification;

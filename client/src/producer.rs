@@ -10,13 +10,13 @@ use std::{
 use futures_util::{StreamExt, stream};
 use tokio::{sync::Notify, time::sleep};
 use twinlog_proto::{
-    Denial, DenialKind, Message, Opened, ProduceRequest, REQUEST_BYTES_MAX, Source, produce_request,
-    produce_response,
+    Bookmark, Denial, DenialKind, Message, Opened, ProduceRequest, REQUEST_BYTES_MAX, Seen, Source,
+    produce_request, produce_response,
 };
 
 use crate::{
     Answer, Error, Receipt, Result,
-    core::{Outbox, Window},
+    core::Outbox,
     route::{Route, Rpc},
 };
 
@@ -35,6 +35,7 @@ struct Handle {
     shared: Arc<Shared>,
     name: String,
     settled: Source,
+    seen: Seen,
 }
 
 struct Shared {
@@ -58,13 +59,7 @@ struct State {
 }
 
 impl Producer {
-    pub(crate) async fn open(
-        route: Route,
-        source: &str,
-        window: Window,
-        timeout: Duration,
-    ) -> Result<Producer> {
-        let outbox = Outbox::new(source, fastrand::u64(..), window);
+    pub(crate) async fn open(route: Route, outbox: Outbox, timeout: Duration) -> Result<Producer> {
         let state = State {
             outbox,
             payload: Vec::new(),
@@ -77,10 +72,16 @@ impl Producer {
         };
         let shared = Arc::new(Shared { state: Mutex::new(state), changed: Notify::new() });
         tokio::spawn(drive(shared.clone(), route, timeout));
-        let mut handle = Handle { shared, name: String::new(), settled: Source::default() };
+        let mut handle =
+            Handle { shared, name: String::new(), settled: Source::default(), seen: Seen::default() };
         let opened = handle.shared.when(|state| state.opened.clone()).await?;
         (handle.name, handle.settled) = (opened.name, opened.source.unwrap_or_default());
+        handle.seen = opened.seen.unwrap_or_default();
         Ok(Producer(Arc::new(handle)))
+    }
+
+    pub(crate) fn opened_at(&self) -> Seen {
+        self.0.seen
     }
 
     /// The source's name.
@@ -117,7 +118,7 @@ impl Producer {
 
     /// Queues an input, waiting only while too much is unanswered. Send many before awaiting a receipt.
     pub async fn send<M: Message>(&self, input: &M) -> Result<Receipt> {
-        self.push(M::NAME, "", |payload| input.encode_raw(payload)).await
+        self.push(M::NAME, "", None, |payload| input.encode_raw(payload)).await
     }
 
     /// Like [`send`](Self::send) for an encoded message of the type with this full name.
@@ -125,13 +126,19 @@ impl Producer {
     /// Unless `key` is empty it is an idempotency key: for 24 hours, from any source, the same key gives
     /// the same answer.
     pub async fn send_encoded(&self, type_name: &str, key: &str, encoded: &[u8]) -> Result<Receipt> {
-        self.push(type_name, key, |payload| payload.extend_from_slice(encoded)).await
+        self.push(type_name, key, None, |payload| payload.extend_from_slice(encoded)).await
     }
 
-    async fn push(&self, type_name: &str, key: &str, encode: impl Fn(&mut Vec<u8>)) -> Result<Receipt> {
+    pub(crate) async fn push(
+        &self,
+        type_name: &str,
+        key: &str,
+        bookmark: Option<Bookmark>,
+        encode: impl Fn(&mut Vec<u8>),
+    ) -> Result<Receipt> {
         let shared = &self.0.shared;
         let (receipt, has_filled_a_frame) = loop {
-            if let Some(pushed) = shared.lock().push(type_name, key, &encode)? {
+            if let Some(pushed) = shared.lock().push(type_name, key, bookmark, &encode)? {
                 break pushed;
             }
             // Boxed, or every input would set up and move the future that waiting needs.
@@ -163,6 +170,7 @@ impl State {
         &mut self,
         type_name: &str,
         key: &str,
+        bookmark: Option<Bookmark>,
         encode: impl Fn(&mut Vec<u8>),
     ) -> Result<Option<(Receipt, bool)>> {
         if !self.outbox.has_room() || self.is_closing || self.end.is_some() {
@@ -176,6 +184,7 @@ impl State {
                 .into());
         }
         let receipt = self.outbox.push(type_name, key, &self.payload);
+        bookmark.into_iter().for_each(|bookmark| self.outbox.mark(bookmark));
         self.wake_sender();
         Ok(Some((receipt, self.outbox.has_just_filled_a_frame())))
     }

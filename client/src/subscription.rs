@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tonic::Streaming;
-use twinlog_proto::{Delivery, DenialKind};
+use twinlog_proto::{Delivery, DenialKind, Seen};
 
 use crate::{
     Client, Output, Result,
@@ -43,6 +43,12 @@ impl Subscription {
     /// Starts at this number, instead of the oldest kept or the consumer's cursor.
     pub fn from(mut self, seq: u64) -> Subscription {
         self.inbox.request.from_seq = seq;
+        self
+    }
+
+    /// Fails unless what an earlier reader has [seen](Output::seen) is still part of the cluster's history.
+    pub fn having_seen(mut self, seen: Seen) -> Subscription {
+        self.inbox.request.seen = Some(seen);
         self
     }
 
@@ -126,10 +132,6 @@ impl Subscription {
     /// Moves the consumer's cursor past `output` and all before it. It takes a commit, so under load
     /// acknowledge one output in many.
     pub async fn acknowledge(&mut self, output: &Output) -> Result<()> {
-        let request = self.inbox.acknowledge(output);
-        self.client
-            .on_primary(request, |mut rpc, request| async move { rpc.acknowledge(request).await })
-            .await
-            .map(drop)
+        self.client.move_cursor(self.inbox.acknowledge(output)).await
     }
 }

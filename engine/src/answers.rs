@@ -8,7 +8,7 @@ use std::ops::Range;
 use twinlog_proto::{
     Answers, Outcome, content_hash,
     packed::{Answer, Packed},
-    system::ANSWERS,
+    system::{ANSWERS, OTHER_INPUT},
 };
 
 use crate::{
@@ -19,8 +19,6 @@ use crate::{
     sources::OpenSource,
     state::State,
 };
-
-const OTHER_INPUT: &str = "this number was used for another input";
 
 impl OpenSource {
     /// The run of answers that covers a settled number, unless it has been confirmed or is owed.
@@ -94,37 +92,39 @@ impl Batch<'_> {
         }
     }
 
-    /// Answers settled inputs as they were answered the first time, or as duplicates if that was confirmed.
+    /// Answers settled inputs as they were answered the first time, or as duplicates if that was confirmed. Returns
+    /// whether they are known to be the inputs that were settled.
     pub(crate) fn answer_again(
         &mut self,
         caller: Caller,
         source: &OpenSource,
         kinds: &[InputKind],
         unread: &mut Unread,
-    ) -> Result<(), Interruption> {
+    ) -> Result<bool, Interruption> {
         let (first_seq, confirmed) = (unread.seq, source.row.confirmed);
         let run = source.answers_to(self.state, first_seq).unwrap_or_default();
         let owed = self.held(&source.name, first_seq).filter(|_| run.count == 0 && first_seq > confirmed);
         let owed = owed.as_ref().map(failure_of).map(|owed| content_hash(&owed.r#type, &owed.payload));
         let mut kept = Answer::all(&run.answers).skip((first_seq - run.first_seq) as usize).flatten();
         let end_seq = if run.count > 0 { run.first_seq + run.count } else { confirmed.max(first_seq) + 1 };
-        let mut packed = Vec::new();
+        let (mut packed, mut are_same) = (Vec::new(), true);
         unread.take_while(|seq, input, _| {
             let hash = kinds[input.type_id as usize].hash.with(input.payload);
-            match kept.next() {
+            let (is_same, answer) = match kept.next() {
                 _ if seq == end_seq => return Ok(false),
-                Some(first) if first.fingerprint == hash as u32 => first,
+                Some(first) if first.fingerprint == hash as u32 => (true, first),
                 None if owed == Some(hash) => return Ok(true),
-                None if owed.is_none() => Answer::new(Outcome::Duplicate, hash, ""),
-                _ => Answer::new(Outcome::Refused, hash, OTHER_INPUT),
-            }
-            .pack(&mut packed);
+                None if owed.is_none() => (false, Answer::new(Outcome::Duplicate, hash, "")),
+                _ => (false, Answer::new(Outcome::Refused, hash, OTHER_INPUT)),
+            };
+            answer.pack(&mut packed);
+            are_same &= is_same;
             Ok(true)
         })?;
         match packed.is_empty() {
             true => drop(self.desk.listeners.insert((source.name.clone(), caller))),
             false => self.answer(caller, first_seq..unread.seq, run.txn, packed),
         }
-        Ok(())
+        Ok(are_same)
     }
 }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use twinlog_proto::{Catalog, Denial, DenialKind, EarlierSchema, Failure, Op, Strike, system::CATALOG};
+use twinlog_proto::{
+    Catalog, Denial, DenialKind, EarlierSchema, Failure, Op, Strike,
+    system::{CATALOG, NAME_BYTES_MAX},
+};
 
 use crate::{
     App, Caller, Request, Response, Settings,
@@ -16,9 +19,6 @@ use crate::{
     state::State,
     strikes::Guard,
 };
-
-/// Names of sources, consumers and idempotency keys are at most this long.
-pub(crate) const NAME_BYTES_MAX: usize = 255;
 
 /// So many earlier schemas are kept, and more while retention keeps their transactions.
 const SCHEMAS_MIN: usize = 32;
@@ -62,6 +62,8 @@ pub(crate) struct Desk {
     pub listeners: BTreeSet<(String, Caller)>,
     /// The calls made for queued inputs.
     pub called: BTreeMap<Place, Awaited>,
+    /// Replies that wait until the quarantine channel's sinks have taken the output with this number.
+    pub withheld: VecDeque<(u64, Caller, Result<Response, Denial>)>,
     /// When to look for idle anonymous sources again.
     pub next_sweep: u64,
 }
@@ -100,6 +102,7 @@ impl Desk {
             backlogs: BTreeMap::new(),
             listeners: BTreeSet::new(),
             called: BTreeMap::new(),
+            withheld: VecDeque::new(),
             next_sweep: 0,
         }
     }
@@ -193,7 +196,10 @@ impl Batch<'_> {
             }
             Work::Request(caller, request) => self.serve(caller, request)?,
             Work::Backlog(caller) => self.take_backlog(caller)?,
-            Work::Hangup(caller) => self.desk.forget(caller),
+            Work::Hangup(caller) => {
+                self.desk.forget(caller);
+                self.desk.withheld.retain(|(_, other, _)| *other != caller);
+            }
         }
         Ok(())
     }

@@ -204,10 +204,13 @@ impl Engine {
             replies: Vec::new(),
             notices: Vec::new(),
         };
+        let was_withholding = !batch.desk.withheld.is_empty();
         match std::mem::take(&mut self.needs_preparing) {
             true => batch.prepare(&self.strikes, self.pardoned.take()),
             false => batch.fill(),
         }
+        batch.withhold_for_sinks();
+        let is_withholding = !batch.desk.withheld.is_empty();
         let Batch { replies, mut notices, inputs, has_convicted, .. } = batch;
         self.awaits_commit = has_convicted;
         self.last_inputs = inputs;
@@ -224,6 +227,9 @@ impl Engine {
         let stop = self.stop.as_ref().filter(|_| was_running).map(|stop| stop.failure.clone());
         notices.retain(|notice| stop.as_ref().is_none_or(|stop| stop.input() != notice.input()));
         replies.into_iter().for_each(|(caller, reply)| self.emit(EventKind::Reply(caller, reply)));
+        if is_withholding != was_withholding {
+            self.emit(EventKind::Withholding(is_withholding));
+        }
         notices.into_iter().for_each(|failure| self.emit(EventKind::Failed(failure)));
         stop.into_iter().for_each(|failure| self.emit(EventKind::Stopped(failure)));
         self.note_role();

@@ -49,6 +49,22 @@ impl Error {
         }
     }
 
+    /// Says in front of a failure's message what it is about.
+    pub fn about(mut self, subject: impl fmt::Display) -> Error {
+        if let Kind::Failure(causes) = &mut self.0 {
+            causes[0].message = clip(&format!("{subject}: {}", causes[0].message)).into();
+        }
+        self
+    }
+
+    /// The error, then its causes. A rejection is one error of the kind `rejected`.
+    pub fn into_causes(self) -> Vec<Cause> {
+        match self.0 {
+            Kind::Rejection { reason, .. } => vec![cause("rejected", &reason)],
+            Kind::Failure(causes) => causes,
+        }
+    }
+
     /// Gives a rejection a reply. A failure has none, and stays as it is.
     pub fn with_reply<M: Message>(mut self, message: &M) -> Error {
         if let Kind::Rejection { reply, .. } = &mut self.0 {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 use twinlog_proto::{
-    Denial, DenialKind, Inputs,
+    Bookmark, Denial, DenialKind, Inputs,
     packed::{Input, Packed},
 };
 
@@ -18,6 +18,8 @@ pub(crate) struct Frame {
     pub confirmed: u64,
     pub types: Vec<String>,
     pub unread: Unread,
+    /// From a relay: one for each input.
+    pub bookmarks: Vec<Bookmark>,
     pub called: Called,
     /// Whether the calls for all its inputs have been asked for.
     pub has_called: bool,
@@ -34,7 +36,7 @@ pub(crate) struct Unread {
 pub(crate) struct Called(VecDeque<(u64, Vec<Awaited>)>);
 
 impl Frame {
-    pub fn new(Inputs { first_seq, confirmed, types, inputs }: Inputs) -> Result<Frame, Denial> {
+    pub fn new(Inputs { first_seq, confirmed, types, inputs, bookmarks }: Inputs) -> Result<Frame, Denial> {
         let is_sound = |(place, input): (usize, Result<Input, _>)| {
             place < INPUTS_MAX && input.is_ok_and(|input| (input.type_id as usize) < types.len())
         };
@@ -45,7 +47,11 @@ impl Frame {
         if !(1..twinlog_proto::NUMBER_MAX).contains(&first_seq) {
             return Err(DenialKind::Invalid.because("inputs are numbered from 1"));
         }
+        let numbered = (first_seq..).zip(Bookmark::all(&bookmarks)).take(INPUTS_MAX);
+        let bookmarks = numbered.map(|(seq, bookmark)| bookmark.map(|bookmark| Bookmark { seq, ..bookmark }));
+        let malformed = |_| DenialKind::Invalid.because("the packed bookmarks are malformed");
         Ok(Frame {
+            bookmarks: bookmarks.collect::<Result<_, _>>().map_err(malformed)?,
             confirmed,
             types,
             unread: Unread { seq: first_seq, rest: inputs },

@@ -45,8 +45,17 @@ impl Batch<'_> {
     ) {
         let id = (failure.source.clone(), failure.seq);
         let (failure, idempotency_key) = (Some(failure), key.into());
-        let held =
-            Held { reason: reason.into(), failure, idempotency_key, txn: self.txn, partition, position };
+        let output =
+            if reason == Reason::Quarantined { self.state.totals.channel_end(QUARANTINE_CHANNEL) } else { 0 };
+        let held = Held {
+            reason: reason.into(),
+            failure,
+            idempotency_key,
+            txn: self.txn,
+            partition,
+            position,
+            output,
+        };
         let replaced = self.state.system(HELD, &id).map_or(0, |replaced| size(&replaced));
         self.state.totals.held_bytes = self.state.totals.held_bytes + size(&held) - replaced;
         self.state.set_system(HELD, &id, Some(&held));

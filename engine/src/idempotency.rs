@@ -3,7 +3,7 @@
 use twinlog_proto::{
     KeyExpiry, Outcome, Remembered,
     packed::{Answer, Packed},
-    system::{KEY_EXPIRIES, KEYS},
+    system::{KEY_EXPIRIES, KEYS, RECENT_IDS, is_id_key},
 };
 
 use crate::{attempt::Attempt, batch::Batch};
@@ -44,17 +44,25 @@ impl Batch<'_> {
     }
 
     #[inline]
-    pub(crate) fn remember_key(&mut self, key: &str, hash: u64, answer: &[u8]) {
+    pub(crate) fn remember_key(&mut self, &Attempt { source, seq, key, hash, .. }: &Attempt, answer: &[u8]) {
         if key.is_empty() {
             return;
         }
         let remembered = Remembered { hash, txn: self.txn, answer: answer.to_vec().into() };
+        self.state.set_system(KEYS, &key.into(), Some(&remembered));
+        if is_id_key(source, key) {
+            let place = (source.into(), seq % self.settings.limits.recent_ids);
+            if let Some(oldest) = self.state.system(RECENT_IDS, &place).filter(|oldest| oldest.key != key) {
+                self.state.set_system(KEYS, &oldest.key, None);
+            }
+            let newest = KeyExpiry { key: key.into(), ..KeyExpiry::default() };
+            return self.state.set_system(RECENT_IDS, &place, Some(&newest));
+        }
         let totals = &mut self.state.totals;
         let bytes = (2 * key.len() + answer.len() + KEY_OVERHEAD_BYTES) as u64;
         let (number, expiry) =
             (totals.keys_issued, KeyExpiry { key: key.into(), used_at: totals.time, bytes });
         (totals.keys_issued, totals.keys_bytes) = (number + 1, totals.keys_bytes + bytes);
-        self.state.set_system(KEYS, &expiry.key, Some(&remembered));
         self.state.set_system(KEY_EXPIRIES, &number, Some(&expiry));
         // Two for one, so that expiry keeps up with any load.
         self.expire_keys(2);

@@ -4,13 +4,13 @@ use prost::Message as _;
 use twinlog_proto::{
     Denial, DenialKind, Load, Message, Op, Outcome, Queued, Redrive,
     packed::{Answer, Input},
-    system::{NO_ROOM_FOR_KEY, STOPS, Stopped},
+    system::{NAME_BYTES_MAX, NO_ROOM_FOR_KEY, STOPS, Stopped, is_id_key},
 };
 
 use crate::{
     Action, Caller,
     attempt::{Attempt, InputKind, Scratch},
-    batch::{Batch, Interruption, NAME_BYTES_MAX, stopped},
+    batch::{Batch, Interruption, stopped},
     calls::Awaited,
     error::clip,
     failure::Verdict,
@@ -30,7 +30,7 @@ enum Taken {
 
 impl<'a> Batch<'a> {
     pub(crate) fn take_inputs(&mut self, caller: Caller, frame: &mut Frame) -> Result<(), Interruption> {
-        let Frame { confirmed, types, unread, called, .. } = frame;
+        let Frame { confirmed, types, unread, bookmarks, called, .. } = frame;
         let (mut source, kinds) = (self.source_of_caller(caller)?, self.kinds(types));
         let row_before = source.row.clone();
         let is_confirmed = source.confirm(self.state, *confirmed, self.settings.limits.batch_bytes_max);
@@ -40,11 +40,15 @@ impl<'a> Batch<'a> {
             self.answer(caller, unread.seq..unread.seq, self.txn, Vec::new());
         }
         while result.is_ok() && !unread.rest.is_empty() {
-            result = match source.is_settled(unread.seq) {
+            let (first_seq, mut are_as_settled) = (unread.seq, true);
+            result = match source.is_settled(first_seq) {
                 _ if self.is_full() => Err(Interruption::Close),
-                true => self.answer_again(caller, &source, &kinds, unread),
+                true => self.answer_again(caller, &source, &kinds, unread).map(|same| are_as_settled = same),
                 false => self.run_inputs(caller, &mut source, &kinds, unread, called),
             };
+            if are_as_settled && unread.seq > first_seq {
+                source.move_bookmark(bookmarks, unread.seq - 1);
+            }
         }
         if source.row != row_before {
             source.store(self.state);
@@ -93,7 +97,7 @@ impl<'a> Batch<'a> {
                 if is_offender { Some((name.clone(), seq)) } else { self.offender_under_key(&attempt) };
             earlier.iter().try_for_each(|(name, seq)| self.check_offender(name, *seq)).map_err(denied)?;
             let busy = self.busy_partition_of(&attempt);
-            if busy.is_some() && !self.may_hold_more() {
+            if (busy.is_some() || source.is_relayed()) && !self.may_hold_more() {
                 return Err(denied(no_room()));
             }
             let needs_calls = self.calls_outside && busy.is_none();
@@ -104,10 +108,14 @@ impl<'a> Batch<'a> {
             if seq == first_seq {
                 self.state.record(Op::Source { name: &name, first_seq });
             }
+            let answer_start = scratch.answers.len();
             last = match self.take_input(&attempt, busy, calls, &mut scratch) {
                 Ok(taken) => taken,
                 Err(verdict) => self.on_failure(caller, source, &attempt, *verdict, &mut scratch.answers)?,
             };
+            if source.is_relayed() {
+                self.keep_if_refused(&attempt, &scratch.answers[answer_start..]);
+            }
             source.settle(seq, attempt.hash);
             (self.inputs, self.answer_bytes) = (self.inputs + 1, answer_bytes + scratch.answers.len());
             Ok(true)
@@ -170,9 +178,11 @@ impl<'a> Batch<'a> {
     }
 
     #[inline]
-    fn refusal(&self, &Attempt { kind, key, payload, .. }: &Attempt) -> Option<String> {
+    fn refusal(&self, &Attempt { kind, source, key, payload, .. }: &Attempt) -> Option<String> {
         let bytes_max = self.settings.limits.input_bytes_max;
         Some(match kind.route {
+            // It has been delivered again, and what became of it is known.
+            _ if is_id_key(source, key) && self.knows_key(key) => return None,
             None => format!("{} is no input of this application", clip(kind.name)),
             Some(_) if payload.len() > bytes_max => {
                 format!("the message has {} bytes, and the limit is {bytes_max}", payload.len())
@@ -180,7 +190,7 @@ impl<'a> Batch<'a> {
             Some(_) if key.len() > NAME_BYTES_MAX => {
                 format!("an idempotency key has at most {NAME_BYTES_MAX} bytes")
             }
-            Some(_) if !self.has_room_for(key) => NO_ROOM_FOR_KEY.into(),
+            Some(_) if !self.has_room_for(key) && !is_id_key(source, key) => NO_ROOM_FOR_KEY.into(),
             Some(_) => return None,
         })
     }
@@ -209,7 +219,7 @@ impl<'a> Batch<'a> {
             } else if let Err(error) = self.run(attempt, calls.pop(), scratch) {
                 return Err(Box::new(self.judge(attempt, error, scratch)));
             }
-            self.remember_key(attempt.key, attempt.hash, &scratch.answers[answer_start..]);
+            self.remember_key(attempt, &scratch.answers[answer_start..]);
         }
         Ok(Taken::Answered)
     }
@@ -266,7 +276,7 @@ impl<'a> Batch<'a> {
                 let answer_start = answers.len();
                 self.record(&verdict);
                 self.conclude(attempt, &verdict, answers);
-                self.remember_key(attempt.key, attempt.hash, &answers[answer_start..]);
+                self.remember_key(attempt, &answers[answer_start..]);
                 return Ok(Taken::Answered);
             }
             _ => {

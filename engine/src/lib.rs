@@ -23,6 +23,7 @@ mod held;
 mod idempotency;
 mod inputs;
 mod load;
+pub mod matcher;
 mod messages;
 mod offenders;
 mod operations;
@@ -30,6 +31,7 @@ mod panics;
 mod prefetch;
 mod queues;
 mod reads;
+mod relays;
 mod rerun;
 mod route;
 mod row;
@@ -43,6 +45,7 @@ mod strategy;
 mod strikes;
 mod timers;
 mod tx;
+mod withholding;
 
 use std::{sync::Arc, time::Duration};
 
@@ -92,6 +95,8 @@ pub struct Limits {
     pub memory_window: Duration,
     /// Inputs with a new idempotency key are refused while the keys remembered take this much.
     pub keys_bytes_max: u64,
+    /// A message's own id holds for so many later inputs of its source.
+    pub recent_ids: u64,
     /// Senders are pushed back, instead of having more inputs held, while held inputs take this much.
     pub held_bytes_max: u64,
     /// The parts that each table is kept in. Growing one part is the longest pause.
@@ -113,6 +118,7 @@ impl Default for Limits {
             unconfirmed_max: 1 << 20,
             memory_window: Duration::from_secs(24 * 60 * 60),
             keys_bytes_max: 1 << 30,
+            recent_ids: 100_000,
             held_bytes_max: 1 << 30,
             shards: 256,
             piece_bytes: 256 << 10,

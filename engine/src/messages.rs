@@ -123,6 +123,8 @@ pub enum EventKind {
     Loaded,
     /// A response. After a denial the caller is forgotten.
     Reply(Caller, std::result::Result<Response, Denial>),
+    /// Whether any answer now waits for a sink of the quarantine channel.
+    Withholding(bool),
     /// An attempt failed. The payload is left out.
     Failed(Failure),
     /// The engine runs no more handlers, in this epoch or any other, until it is resumed.

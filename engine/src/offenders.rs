@@ -150,7 +150,7 @@ impl Batch<'_> {
         let (attempt, mut packed) = (Attempt::at(held, &kind), Vec::new());
         self.state.record(Op::Source { name: attempt.source, first_seq: attempt.seq });
         self.conclude(&attempt, verdict, &mut packed);
-        self.remember_key(attempt.key, attempt.hash, &packed);
+        self.remember_key(&attempt, &packed);
         source.settle(attempt.seq, attempt.hash);
         source.row.uncommitted += 1;
         self.keep_answers(attempt.source, attempt.seq..attempt.seq + 1, packed)

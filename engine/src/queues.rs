@@ -284,7 +284,7 @@ impl Batch<'_> {
     fn pay(&mut self, queued: &Queued, attempt: &Attempt, answer: Vec<u8>) {
         if queued.owed {
             if !self.knows_key(attempt.key) {
-                self.remember_key(attempt.key, attempt.hash, &answer);
+                self.remember_key(attempt, &answer);
             }
             self.answer_late(attempt.source, attempt.seq, answer);
         }

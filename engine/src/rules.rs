@@ -9,7 +9,10 @@ use serde::{
 };
 use twinlog_proto::{Cause, short_name, system::CHANNELS};
 
-use crate::batch::check_name;
+use crate::{
+    batch::check_name,
+    matcher::{self, kind, parsed},
+};
 
 const DELAY_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const RATE_MAX: u64 = 1_000_000;
@@ -53,6 +56,8 @@ pub struct Policy {
     pub rules: Vec<Rule>,
     /// How many partitions a new cluster gets.
     pub partitions: u64,
+    /// The consumers that must have taken a quarantined input before its sender is answered.
+    pub quarantine_sinks: Vec<String>,
 }
 
 /// One `[[failure_rule]]`. A matcher that is absent matches everything.
@@ -93,7 +98,12 @@ pub struct Rate {
 
 impl Default for Policy {
     fn default() -> Policy {
-        Policy { on_failure: Action::default(), rules: Vec::new(), partitions: 64 }
+        Policy {
+            on_failure: Action::default(),
+            rules: Vec::new(),
+            partitions: 64,
+            quarantine_sinks: Vec::new(),
+        }
     }
 }
 
@@ -110,11 +120,7 @@ impl Rule {
     }
 
     pub(crate) fn matches(&self, type_name: &str, error: &[Cause]) -> bool {
-        let fits = |cause: &Cause| {
-            self.kind.as_deref().is_none_or(|kind| cause.is(kind))
-                && self.message.as_ref().is_none_or(|message| message.is_match(&cause.message))
-        };
-        self.is_for(type_name) && error.iter().any(fits)
+        self.is_for(type_name) && matcher::matches(self.kind.as_deref(), self.message.as_ref(), error)
     }
 }
 
@@ -168,19 +174,6 @@ impl FromStr for Rate {
         let rule =
             || format!("expected a count of 1 to {RATE_MAX} and a time of up to a year, such as 100/1m");
         text.split_once('/').and_then(parse).ok_or_else(rule)
-    }
-}
-
-fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(text: D) -> Result<Option<T>, D::Error> {
-    String::deserialize(text)?.parse().map(Some).map_err(D::Error::custom)
-}
-
-fn kind<'de, D: Deserializer<'de>>(text: D) -> Result<Option<String>, D::Error> {
-    match String::deserialize(text)? {
-        kind if kind.split('.').all(|part| !part.is_empty() && !part.contains('*')) => Ok(Some(kind)),
-        _ => Err(D::Error::custom(
-            "expected a kind such as io or io.timed-out, which matches all beneath it too",
-        )),
     }
 }
 

@@ -86,7 +86,6 @@ impl Batch<'_> {
             HTTP_SOURCES => format!("{HTTP_SOURCES}.{}.{}", self.txn, self.replies.len()),
             name => check_own_name(name).map(|()| open.source)?,
         };
-        self.note(&format!("source {name} opened"));
         let session = Session { source: name, owner: open.owner };
         let mut source = match is_new {
             true => {
@@ -96,8 +95,11 @@ impl Batch<'_> {
         };
         source.row.owner = session.owner;
         if is_new {
+            self.check_sinks_have(&source)?;
+            source.admit_relay(open.bookmark)?;
             source.note_milestone();
         }
+        self.note(&format!("source {} opened", source.name));
         let opened = Opened { name: session.source.clone(), source: Some(source.row.clone()), seen: None };
         source.store(self.state);
         self.desk.sessions.insert(caller, session);

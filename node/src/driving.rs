@@ -22,6 +22,8 @@ pub(crate) struct Drive {
     pub totals: Totals,
     /// The transaction of this epoch that records why the engine stopped.
     pub stopped_in: u64,
+    /// Whether the engine has answers that wait for a sink.
+    pub is_withholding: bool,
     /// The last index and the size of each batch of entries that the engine has yet to apply.
     unapplied: VecDeque<(u64, usize)>,
     /// What the engine has said about transactions that have not committed.
@@ -80,6 +82,7 @@ impl Node {
     pub(crate) fn begin_epoch(&mut self, command: Command) {
         let drive = &mut self.drive;
         (drive.epoch, drive.leading, drive.stopped_in) = (drive.epoch + 1, None, 0);
+        drive.is_withholding = false;
         drive.held.clear();
         drive.on_one_disk.clear();
         self.command(command);
@@ -172,6 +175,7 @@ impl Node {
     fn release(&mut self, txn: u64, kind: EventKind) {
         match kind {
             EventKind::Totals(totals) => (self.drive.applied, self.drive.totals) = (txn, totals),
+            EventKind::Withholding(is_withholding) => self.drive.is_withholding = is_withholding,
             EventKind::Failed(failure) => self.notice(Notice::Failed(failure)),
             EventKind::Reply(Caller::Client(ticket), response) => self.on_response(ticket, txn, response),
             EventKind::Reply(Caller::Member(member), response) => self.on_piece_scanned(member, response),

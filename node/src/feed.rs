@@ -4,7 +4,7 @@
 
 use twinlog_engine::Subscribed;
 use twinlog_proto::{
-    Delivery, Denial, DenialKind, Entry, Op, Outputs, SubscribeRequest,
+    Delivery, Denial, DenialKind, Entry, Op, Outputs, SubscribeRequest, Timeline,
     packed::{Malformed, Packed, Typed},
 };
 use twinlog_replication::Replica;
@@ -104,10 +104,15 @@ impl Feed {
             (self.next_seq, self.next_txn) = (first_seq + count, entry.index + 1);
             if count > 0 {
                 let mut timelines = replica.state().timelines.iter().rev();
-                let timeline = timelines
-                    .find(|timeline| timeline.fork < entry.index)
-                    .map_or(1, |timeline| timeline.number);
-                picked.push(Outputs { timeline, txn: entry.index, first_seq, outputs: packed.into() });
+                let Timeline { number: timeline, id: timeline_id, .. } =
+                    timelines.find(|timeline| timeline.fork < entry.index).copied().unwrap_or_default();
+                picked.push(Outputs {
+                    timeline,
+                    timeline_id,
+                    txn: entry.index,
+                    first_seq,
+                    outputs: packed.into(),
+                });
             }
         }
         Ok(picked)

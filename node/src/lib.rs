@@ -38,6 +38,8 @@ pub struct Settings {
     pub unapplied_bytes_max: usize,
     /// An engine that has stopped is resumed after so many ticks.
     pub resume_after_ticks: Option<u64>,
+    /// An engine that has stopped keeps the lead for so many ticks, while a sink takes what it has quarantined.
+    pub sink_ticks: u64,
     /// The sizes that replication keeps to.
     pub replication: replication::Limits,
 }
@@ -50,6 +52,7 @@ impl Default for Settings {
             snapshot_every_bytes: 128 << 20,
             unapplied_bytes_max: 4 << 20,
             resume_after_ticks: None,
+            sink_ticks: u64::from(SILENCE_TICKS),
             replication: replication::Limits::default(),
         }
     }

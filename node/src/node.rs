@@ -97,7 +97,7 @@ impl Node {
             self.drive_engine();
             self.release_held();
             self.serve_calls();
-            if !self.can_run() && self.is_drained() {
+            if !self.can_run() && self.is_drained() && !self.awaits_sink() {
                 self.replica.pass_lead();
             }
             let fitness = Fitness {
@@ -187,6 +187,13 @@ impl Node {
     /// Whether all that is in the log has committed and been answered.
     fn is_drained(&self) -> bool {
         self.replica.commit() == self.replica.terms().last().index && self.drive.holds_nothing()
+    }
+
+    /// Whether the engine has stopped on an input that a sink is about to take. A silent sink is left to the successor.
+    fn awaits_sink(&self) -> bool {
+        self.drive.is_withholding
+            && !self.is_leaving
+            && self.ticks - self.stopped_at < self.settings.sink_ticks
     }
 
     /// Restarts the engine, if it has stopped. Only an operator may `pardon` an input that ends processes.

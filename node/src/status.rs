@@ -59,6 +59,7 @@ impl Node {
             }),
             waiting_for,
             problems,
+            connectors: Vec::new(),
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use std::{marker::PhantomData, ops::Range};
 
-use crate::Outcome;
+use crate::{Bookmark, Outcome};
 
 /// Bytes that do not follow their format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -160,6 +160,24 @@ impl<'a> Packed<'a> for Input<'a> {
     #[inline(always)]
     fn unpack(rest: &mut &'a [u8]) -> Result<Self, Malformed> {
         Ok(Input { type_id: u32::unpack(rest)?, key: Packed::unpack(rest)?, payload: Packed::unpack(rest)? })
+    }
+}
+
+/// Without its number, which is that of its input.
+impl Packed<'_> for Bookmark {
+    #[inline]
+    fn pack(&self, out: &mut Vec<u8>) {
+        [self.next, self.origin, self.stamp].iter().for_each(|number| number.pack(out));
+    }
+
+    #[inline]
+    fn unpack(rest: &mut &[u8]) -> Result<Self, Malformed> {
+        Ok(Bookmark {
+            seq: 0,
+            next: u64::unpack(rest)?,
+            origin: u64::unpack(rest)?,
+            stamp: u64::unpack(rest)?,
+        })
     }
 }
 

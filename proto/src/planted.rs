@@ -41,6 +41,10 @@ pub enum Bug {
     ForgetStrike,
     /// A primary believes its own clock against all others.
     TrustOwnClock,
+    /// A quarantined input is answered before its sink has taken it.
+    AnswerBeforeSink,
+    /// A relay's bookmark is moved to the end of a frame of which only a part has been taken.
+    BookmarkAhead,
 }
 
 #[cfg(debug_assertions)]

@@ -4,9 +4,11 @@
 
 use std::marker::PhantomData;
 
+use xxhash_rust::xxh3::xxh3_128;
+
 use crate::{
     Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, KeyPart, Load, Loaded, Message, Number,
-    Queued, Redrive, Remembered, Source, Stop, Strikes, TableInfo,
+    Queued, Redrive, Remembered, Source, Stop, Strikes, TableInfo, Unreadable,
     key::{Key, Rest},
     packed::Malformed,
 };
@@ -48,6 +50,8 @@ pub const DUE: SystemTable<(u64, u64, Rest), ()> = table(9, "$due");
 pub const STRIKES: SystemTable<(), Strikes> = table(10, "$strikes");
 /// For each rule with a rate: under 0 how often it has applied, and from 1 on a ring of the latest times.
 pub const RATES: SystemTable<(u64, u64), Number> = table(11, "$rates");
+/// For each source, a ring of the latest [message ids](id_key) in [`KEYS`].
+pub const RECENT_IDS: SystemTable<(String, u64), KeyExpiry> = table(12, "$recent_ids");
 
 /// Something that a failure can stop.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,6 +109,10 @@ pub const LOADED_TYPE: u32 = 1;
 pub const UNKNOWN_TYPE: u32 = u32::MAX;
 /// The reason of the one refusal that is worth another try, later.
 pub const NO_ROOM_FOR_KEY: &str = "there is no room for more idempotency keys until some expire";
+/// The reason for refusing an input whose number is settled for other content.
+pub const OTHER_INPUT: &str = "this number was used for another input";
+/// Names of sources, consumers and idempotency keys are at most this long.
+pub const NAME_BYTES_MAX: usize = 255;
 /// What the names of anonymous sources start with.
 pub const ANONYMOUS: char = '~';
 /// What the names of the sources that carry HTTP requests start with.
@@ -117,6 +125,20 @@ pub const LOAD_FILES_MAX: usize = 10_000;
 pub const LOAD_ROWS_MAX: usize = 1_000_000;
 /// The most bytes that those rows may take.
 pub const LOAD_BYTES_MAX: usize = 24 << 20;
+
+/// The idempotency key for a message that has an id of its own. It holds for a number of its source's inputs and not
+/// for a time, since a broker delivers again what came last, however long ago that was.
+pub fn id_key(source: &str, id: &str) -> String {
+    match format!("{source}\n{id}") {
+        key if key.len() <= NAME_BYTES_MAX => key,
+        _ => format!("{source}\n{:032x}", xxh3_128(id.as_bytes())),
+    }
+}
+
+/// Whether a key is an [`id_key`] of this source.
+pub fn is_id_key(source: &str, key: &str) -> bool {
+    key.strip_prefix(source).is_some_and(|rest| rest.starts_with('\n'))
+}
 
 impl<K: Key, V: Message> SystemTable<K, V> {
     fn info(&self) -> TableInfo {
@@ -161,6 +183,7 @@ impl Catalog {
                 DUE.sorted_info(),
                 STRIKES.info(),
                 RATES.info(),
+                RECENT_IDS.info(),
             ],
             channels: CHANNELS.map(String::from).into(),
             ..Catalog::default()
@@ -207,4 +230,4 @@ macro_rules! describe {
 }
 
 describe!(Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, Load, Loaded, Number, Queued);
-describe!(Redrive, Remembered, Source, Stop, Strikes);
+describe!(Redrive, Remembered, Source, Stop, Strikes, Unreadable);

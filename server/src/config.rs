@@ -1,5 +1,7 @@
 //! `twinlog.toml`.
 
+mod connectors;
+
 use std::{
     collections::BTreeSet,
     fs,
@@ -13,8 +15,14 @@ use serde::Deserialize;
 use toml::Spanned;
 use twinlog_engine::{Action, App, Limits, Policy, Rule};
 use twinlog_node::SILENCE_TICKS;
-use twinlog_proto::Member;
+use twinlog_proto::{
+    Member,
+    system::{CHANNELS, QUARANTINE_CHANNEL},
+};
 use twinlog_txlog::LogLimits;
+
+/// How long an engine that has quarantined an input waits for a sink to take it.
+const SINK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The settings of a cluster. Every node reads the same ones.
 #[derive(Debug, Clone, Deserialize)]
@@ -30,6 +38,13 @@ pub struct Config {
     /// The failure rules, each with its place in the file.
     #[serde(rename = "failure_rule")]
     failure_rules: Vec<Spanned<Rule>>,
+    #[serde(rename = "source")]
+    sources: Vec<Spanned<toml::Table>>,
+    #[serde(rename = "sink")]
+    sinks: Vec<Spanned<toml::Table>>,
+    reconnect_rule: Vec<Spanned<twinlog_connectors::Rule>>,
+    /// A file with more of them.
+    reconnect_rules: Option<PathBuf>,
     #[serde(skip)]
     text: String,
     /// An engine that has stopped on a failure is resumed after this time.
@@ -90,6 +105,10 @@ impl Default for Config {
             app: String::new(),
             on_failure: Action::default(),
             failure_rules: Vec::new(),
+            sources: Vec::new(),
+            sinks: Vec::new(),
+            reconnect_rule: Vec::new(),
+            reconnect_rules: None,
             text: String::new(),
             resume_after: None,
             handler_timeout: Duration::from_secs(5),
@@ -170,11 +189,13 @@ impl Config {
                 }
                 _ => continue,
             };
-            let line = 1 + self.text[..spanned.span().start].matches('\n').count();
-            let cause = format!("the rule at line {line} {mistake}");
-            return Err(ConfigError { path: self.folder.join(Config::FILE), cause });
+            return Err(self.mistake(format!("the rule at line {} {mistake}", line_of(&self.text, spanned))));
         }
         Ok(())
+    }
+
+    fn mistake(&self, cause: String) -> ConfigError {
+        ConfigError { path: self.folder.join(Config::FILE), cause }
     }
 
     fn check_nodes(&self) -> Result<(), String> {
@@ -254,13 +275,13 @@ impl Config {
 
     pub(crate) fn node_settings(&self) -> twinlog_node::Settings {
         let settings = twinlog_node::Settings::default();
+        let ticks = |time: Duration| time.div_duration_f64(self.tick()).ceil() as u64;
         twinlog_node::Settings {
             needs_two_copies: self.min_copies == 2,
             disk_reserve_bytes: self.disk_reserve.0,
             snapshot_every_bytes: settings.snapshot_every_bytes.min(self.retain.0),
-            resume_after_ticks: self
-                .resume_after
-                .map(|time| time.div_duration_f64(self.tick()).ceil() as u64),
+            resume_after_ticks: self.resume_after.map(ticks),
+            sink_ticks: ticks(SINK_PATIENCE),
             ..settings
         }
     }
@@ -268,10 +289,20 @@ impl Config {
     pub(crate) fn engine_settings(&self, node: &str) -> twinlog_engine::Settings {
         let (input_bytes_max, held_bytes_max) = (self.max_input_size.0 as usize, self.max_held_size.0);
         let rules = self.failure_rules.iter().map(|rule| rule.as_ref().clone()).collect();
+        let quarantine_sinks = self.sinks_of(CHANNELS[QUARANTINE_CHANNEL as usize]);
         twinlog_engine::Settings {
             node: node.into(),
-            policy: Policy { on_failure: self.on_failure, rules, partitions: self.partitions },
+            policy: Policy {
+                on_failure: self.on_failure,
+                rules,
+                partitions: self.partitions,
+                quarantine_sinks,
+            },
             limits: Limits { input_bytes_max, held_bytes_max, ..Limits::default() },
         }
     }
+}
+
+fn line_of<T>(text: &str, table: &Spanned<T>) -> usize {
+    1 + text[..table.span().start].matches('\n').count()
 }

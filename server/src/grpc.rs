@@ -6,12 +6,13 @@
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
+use twinlog_connectors::Connectors;
 use twinlog_engine::Request as EngineRequest;
 use twinlog_node::{Call, Reply};
 use twinlog_proto::{
     AcknowledgeRequest, Delivery, DropConsumerRequest, Finding, Leadership, LogPage, LogRequest, NodeStatus,
-    Nothing, Operation, Piece, ProduceRequest, ProduceResponse, Question, REQUEST_BYTES_MAX, StateRequest,
-    SubscribeRequest, Timeline,
+    Nothing, Operation, Piece, ProduceRequest, ProduceResponse, Question, REQUEST_BYTES_MAX,
+    ResumeConnectorRequest, StateRequest, SubscribeRequest, Timeline,
     twinlog_server::{Twinlog, TwinlogServer},
 };
 
@@ -24,8 +25,12 @@ use crate::{
 type Unary<T> = Result<Response<T>, Status>;
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
 
-pub(crate) async fn routes(node: Handle, questions: Option<Questions>) -> anyhow::Result<Routes> {
-    let api = Api { node, questions, room: Room::default() };
+pub(crate) async fn routes(
+    node: Handle,
+    questions: Option<Questions>,
+    connectors: Connectors,
+) -> anyhow::Result<Routes> {
+    let api = Api { node, questions, connectors, room: Room::default() };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TwinlogServer<Api>>().await;
     let reflection = || {
@@ -42,6 +47,7 @@ struct Api {
     node: Handle,
     /// A witness has none.
     questions: Option<Questions>,
+    connectors: Connectors,
     room: Room,
 }
 
@@ -137,6 +143,11 @@ impl Twinlog for Api {
         self.carry_out(Call::Resume).await
     }
 
+    async fn resume_connector(&self, request: Request<ResumeConnectorRequest>) -> Unary<Nothing> {
+        let ResumeConnectorRequest { name, from } = request.into_inner();
+        Ok(self.connectors.resume(&name, from).map(|()| Response::new(Nothing {}))?)
+    }
+
     async fn read_log(&self, request: Request<LogRequest>) -> Unary<LogPage> {
         match self.call(Call::ReadLog(request.into_inner().from_txn)).await? {
             Reply::Log(page) => Ok(Response::new(page)),
@@ -146,7 +157,10 @@ impl Twinlog for Api {
 
     async fn status(&self, _: Request<Nothing>) -> Unary<NodeStatus> {
         match self.call(Call::Status).await? {
-            Reply::Status(status) => Ok(Response::new(NodeStatus { pid: std::process::id(), ..*status })),
+            Reply::Status(status) => {
+                let connectors = self.connectors.statuses(&status.totals.clone().unwrap_or_default());
+                Ok(Response::new(NodeStatus { pid: std::process::id(), connectors, ..*status }))
+            }
             other => Err(unexpected(other)),
         }
     }

@@ -180,7 +180,7 @@ async fn post_input(
     let (key, codec) = (idempotency_key(&headers)?, gateway.codec().await?);
     let descriptor = codec.input_type(&type_name)?;
     let (kind, is_large) = (descriptor.clone(), body.len() > INLINE_BYTES_MAX);
-    let encode = move || Codec::parse(&kind, &body).map(|message| Codec::encode(&message));
+    let encode = move || Codec::from_json(&kind, &body);
     let payload =
         if is_large { spawn_blocking(encode).await.expect("parsing does not panic") } else { encode() }?;
     let bytes_max = codec.catalog().input_bytes_max;

@@ -27,6 +27,8 @@ use tonic::{
     service::Routes,
     transport::{Server, server::TcpIncoming},
 };
+use twinlog_client::Client;
+use twinlog_connectors::{Connectors, Kinds};
 use twinlog_engine::{App, Engine, SharedMarks};
 use twinlog_node::{Event, Node};
 use twinlog_proto::{Member, NodeState};
@@ -40,8 +42,10 @@ use crate::{hub::Hub, questions::Questions, watchdog::MarkFile, workers::Workers
 const SPARE_DESCRIPTORS: u64 = 64;
 
 /// Runs the node `me` of a cluster until it is told to end, or cannot go on.
-pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<()> {
+pub async fn run(app: App, kinds: &Kinds, config: &Config, me: &NodeConfig) -> anyhow::Result<()> {
     config.check_rules(&app)?;
+    let reconnect_rules = config.reconnect_rules(kinds)?;
+    let connectors = if me.witness { Vec::new() } else { config.connectors(&app, kinds)? };
     twinlog_engine::capture_handler_panics();
     let told_to_end = told_to_end()?;
     let (clients, members) = (listen(me.listen).await?, listen(me.peer).await?);
@@ -72,7 +76,11 @@ pub async fn run(app: App, config: &Config, me: &NodeConfig) -> anyhow::Result<(
     let links = peers::connect(config, me, members, &handle);
     let leave = handle.clone();
     tokio::spawn(told_to_end.map(move |()| leave.tell(Event::Leave)));
-    let routes = grpc::routes(handle, questions).await?.into_axum_router().merge(http::routes(config));
+    let url = me.url();
+    let connectors =
+        Connectors::start(connectors, &reconnect_rules, &handle.leadership, move || Client::new([&url]))?;
+    let routes =
+        grpc::routes(handle, questions, connectors).await?.into_axum_router().merge(http::routes(config));
     let api = Server::builder()
         .accept_http1(true)
         .initial_stream_window_size(2 << 20)

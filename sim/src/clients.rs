@@ -12,9 +12,13 @@ use twinlog_client::{
 };
 use twinlog_engine::Request;
 use twinlog_node::{Call, Reply, Ticket};
-use twinlog_proto::{Catalog, Denial, DenialKind, StateRequest, content_hash, system::ANSWERS};
+use twinlog_proto::{
+    Bookmark, Catalog, Denial, DenialKind, StateRequest, content_hash,
+    system::{ANSWERS, CHANNELS, id_key},
+};
 
 use crate::{
+    connectors::{SINK, bookmark_of},
     model::Model,
     network::Line,
     oracle::{Verdict, add_rows},
@@ -23,7 +27,8 @@ use crate::{
 
 /// A client that has heard nothing for this long tries again.
 const PATIENCE: Time = 400 * MS;
-const NAMED: &str = "named";
+pub(crate) const NAMED: &str = "named";
+const UNDECODABLE: &[u8] = &[0xff];
 /// The place of the operator's source among the senders.
 const OPERATOR: usize = 2;
 
@@ -35,12 +40,11 @@ pub(crate) struct Clients {
     /// The first has a name, and may restart. The second is anonymous, and uses idempotency keys. The third is
     /// the operator's.
     senders: Vec<Sender>,
-    /// The first is a durable consumer.
+    /// The first is a durable consumer, and so is the third, which is the sink.
     subscribers: Vec<Subscriber>,
     reader: Option<Reader>,
     /// No client goes back to an earlier timeline.
     pub timeline: u64,
-    consumer_exists: bool,
     tables_read: u64,
 }
 
@@ -59,6 +63,7 @@ struct Subscriber {
     inbox: Inbox,
     line: Option<Line>,
     is_asking: bool,
+    exists: bool,
     last_seq: u64,
     last: Option<Output>,
 }
@@ -72,8 +77,9 @@ struct Reader {
 }
 
 impl Sender {
-    fn new(source: &str, owner: u64) -> Sender {
+    fn new(source: &str, owner: u64, is_relay: bool) -> Sender {
         let outbox = Outbox::new(source, owner, Window { inputs: 24, ..Window::default() });
+        let outbox = if is_relay { outbox.relaying(Bookmark::default()) } else { outbox };
         Sender { outbox, source: None, line: None, receipts: VecDeque::new(), has_confirmed: false }
     }
 }
@@ -82,20 +88,33 @@ impl Subscriber {
     fn new(catalog: &Catalog, consumer: &str, from_seq: u64, random: &mut fastrand::Rng) -> Subscriber {
         // The application's own channels are the busy ones.
         let channel = random.usize(..catalog.channels.len() * 4).min(catalog.channels.len() - 1);
+        let channel = if consumer == SINK {
+            catalog.channel_id(CHANNELS[0]).unwrap_or_default() as usize
+        } else {
+            channel
+        };
         let mut inbox = Inbox::new(&catalog.channels[channel]);
         (inbox.request.consumer, inbox.request.from_seq) = (consumer.into(), from_seq);
-        Subscriber { channel, inbox, line: None, is_asking: false, last_seq: 0, last: None }
+        Subscriber {
+            channel,
+            inbox,
+            line: None,
+            is_asking: false,
+            exists: consumer.is_empty(),
+            last_seq: 0,
+            last: None,
+        }
     }
 }
 
 impl Clients {
-    pub fn new(catalog: &Catalog, random: &mut fastrand::Rng) -> Clients {
+    pub fn new(catalog: &Catalog, has_connectors: bool, random: &mut fastrand::Rng) -> Clients {
+        let consumers = ["durable", ""].into_iter().chain(has_connectors.then_some(SINK));
         Clients {
-            senders: [NAMED, "", ""].map(|name| Sender::new(name, random.u64(..))).into(),
-            subscribers: vec![
-                Subscriber::new(catalog, "durable", 0, random),
-                Subscriber::new(catalog, "", 0, random),
-            ],
+            senders: [NAMED, "", ""]
+                .map(|name| Sender::new(name, random.u64(..), has_connectors && name == NAMED))
+                .into(),
+            subscribers: consumers.map(|name| Subscriber::new(catalog, name, 0, random)).collect(),
             ..Clients::default()
         }
     }
@@ -122,9 +141,10 @@ impl Clients {
         sender.receipts.push_back((0, sender.outbox.push(type_name, "", payload)));
     }
 
-    /// Nothing is sent before the durable consumer exists, so that it is owed every output.
+    /// Nothing is sent before the durable consumers exist, so that they are owed every output.
     fn may_send(&self, now: Time) -> bool {
-        (self.quiet_until..self.send_until).contains(&now) && self.consumer_exists
+        (self.quiet_until..self.send_until).contains(&now)
+            && self.subscribers.iter().all(|subscriber| subscriber.exists)
     }
 }
 
@@ -148,8 +168,10 @@ impl World<'_> {
             self.send_burst();
         }
         (0..=OPERATOR).for_each(|sender| self.keep_sending(sender));
-        (0..2).for_each(|subscriber| self.keep_subscribed(subscriber));
-        self.acknowledge_now_and_then();
+        for subscriber in 0..self.clients.subscribers.len() {
+            self.keep_subscribed(subscriber);
+            self.acknowledge_now_and_then(subscriber);
+        }
         let now = self.now;
         let stale = self.clients.reader.take_if(|reader| now > reader.line.heard + PATIENCE);
         self.hang_up(stale.map(|reader| reader.line));
@@ -169,19 +191,27 @@ impl World<'_> {
             if may_send && sender.source.is_some() && sender.outbox.has_room() {
                 // An input follows from its number, so that a restarted sender sends the same again.
                 let seq = sender.outbox.next_seq() as usize;
-                let number = if place == 0 { seq } else { seq - seq % 3 / 2 };
-                let key =
-                    if place == 0 || seq.is_multiple_of(3) { String::new() } else { format!("key {number}") };
+                let is_relay = place == 0 && self.scenario.has_connectors;
+                let number = if place == 0 && !is_relay { seq } else { seq - seq % 3 / 2 };
+                let key = match place {
+                    _ if seq.is_multiple_of(3) => String::new(),
+                    0 if is_relay => id_key(NAMED, &number.to_string()),
+                    0 => String::new(),
+                    _ => format!("key {number}"),
+                };
                 let sample = &samples[(number + 7 * place) % samples.len()];
-                let receipt = sender.outbox.push(&sample.type_name, &key, &sample.payload);
-                sender.receipts.push_back((content_hash(&sample.type_name, &sample.payload), receipt));
+                let payload = if is_relay && number % 23 == 0 { UNDECODABLE } else { &sample.payload };
+                let receipt = sender.outbox.push(&sample.type_name, &key, payload);
+                is_relay.then(|| sender.outbox.mark(bookmark_of(seq as u64)));
+                sender.receipts.push_back((content_hash(&sample.type_name, payload), receipt));
             }
         }
         self.keep_sending(place);
     }
 
     pub(crate) fn restart_sender(&mut self) {
-        let old = std::mem::replace(&mut self.clients.senders[0], Sender::new(NAMED, self.random.u64(..)));
+        let new = Sender::new(NAMED, self.random.u64(..), self.scenario.has_connectors);
+        let old = std::mem::replace(&mut self.clients.senders[0], new);
         self.hang_up(old.line);
     }
 
@@ -212,7 +242,7 @@ impl World<'_> {
     }
 
     fn keep_subscribed(&mut self, place: usize) {
-        let is_lagging = if place == 0 { self.now < self.clients.lag_until } else { self.random.u8(..8) > 0 };
+        let is_lagging = if place != 1 { self.now < self.clients.lag_until } else { self.random.u8(..8) > 0 };
         let (now, subscriber) = (self.now, &mut self.clients.subscribers[place]);
         self.clients.subscribers[place].line = match subscriber.line.take() {
             line if is_lagging => line,
@@ -231,9 +261,9 @@ impl World<'_> {
         };
     }
 
-    fn acknowledge_now_and_then(&mut self) {
-        let consumer = &mut self.clients.subscribers[0];
-        if let Some(output) = consumer.last.as_ref().filter(|_| self.random.u8(..4) == 0) {
+    fn acknowledge_now_and_then(&mut self, place: usize) {
+        let consumer = &mut self.clients.subscribers[place];
+        if let Some(output) = consumer.last.as_ref().filter(|_| place != 1 && self.random.u8(..4) == 0) {
             let request = consumer.inbox.acknowledge(output);
             if let Some(node) = self.some_leader() {
                 self.call_and_forget(node, Call::Engine(Request::Acknowledge(request)));
@@ -275,7 +305,9 @@ impl World<'_> {
         match reply {
             Ok(Reply::Opened(opened)) => {
                 sender.outbox.on_opened(&opened);
-                sender.source.get_or_insert(opened.name);
+                if sender.source.replace(opened.name).is_none() {
+                    self.oracle.check_bookmark(opened.source.and_then(|source| source.bookmark))?;
+                }
             }
             Ok(Reply::Answers(answers)) => {
                 sender.has_confirmed |= answers.count == 0;
@@ -327,10 +359,10 @@ impl World<'_> {
         let duplicates = subscriber.inbox.duplicates;
         subscriber.is_asking = false;
         subscriber.inbox.on_delivery(delivery);
-        self.clients.consumer_exists |= place == 0;
+        subscriber.exists = true;
         while let Some(output) = subscriber.inbox.pop().map_err(|error| format!("P5: {error}"))? {
             self.oracle.on_output(subscriber.channel, &output)?;
-            if place == 0 && output.seq != subscriber.last_seq + 1 {
+            if place != 1 && output.seq != subscriber.last_seq + 1 {
                 return Err(format!(
                     "P5: the consumer got output {} after {}",
                     output.seq, subscriber.last_seq
@@ -382,6 +414,7 @@ impl World<'_> {
                 }
             }
         }
+        self.oracle.check_ids_are_bounded()?;
         // A sender that has restarted never asks for the answers that were settled after it confirmed.
         let unconfirmed = self.oracle.model.system(ANSWERS).filter(|((source, _), _)| source != NAMED);
         match unconfirmed.count() == 0 {

@@ -4,6 +4,7 @@
 //! all chance comes from one seed, so a failure can be replayed and is shrunk to a small scenario.
 
 mod clients;
+mod connectors;
 mod damage;
 mod engines;
 mod faults;

@@ -8,6 +8,7 @@ use twinlog_proto::{DenialKind, Entry, Health, Leadership, Member, NodeState, No
 use twinlog_txlog::{Error, Log, LogJob, LogLimits, MemoryDisk, SnapshotFile, SnapshotJob};
 
 use crate::{
+    connectors::RECENT_IDS,
     oracle::{Verdict, add_rows},
     scenario::Layout,
     world::{EPOCH, Happening, MS, TICK, Time, World},
@@ -131,10 +132,12 @@ impl World<'_> {
             disk_reserve_bytes: DISK_RESERVE_BYTES,
             snapshot_every_bytes: 4096,
             unapplied_bytes_max: UNAPPLIED_BYTES_MAX,
+            sink_ticks: 20,
             resume_after_ticks: scenario.is_tight.then_some(8),
             replication,
         };
         let limits = Limits {
+            recent_ids: RECENT_IDS,
             batch_inputs_max: 6,
             batches_ahead_max: BATCHES_AHEAD_MAX,
             held_bytes_max: if scenario.is_tight { 1000 } else { u64::MAX },

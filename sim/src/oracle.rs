@@ -19,6 +19,7 @@ pub(crate) type Verdict = Result<(), String>;
 pub(crate) struct Oracle<'a> {
     simulation: &'a Simulation,
     pub model: Model,
+    pub has_sink: bool,
     /// The committed entries, from index 1.
     history: Vec<Entry>,
     /// The model's digests after each transaction, from 0.
@@ -37,6 +38,7 @@ impl<'a> Oracle<'a> {
         let model = Model::new(&simulation.app, &settings, simulation.reruns);
         Oracle {
             simulation,
+            has_sink: scenario.has_connectors,
             digests: vec![model.digests.clone()],
             model,
             history: Vec::new(),
@@ -115,13 +117,15 @@ impl<'a> Oracle<'a> {
     }
 
     /// A sender has got the answer to an input with this content hash.
-    pub fn on_answer(&self, source: &str, hash: u64, answer: &Answer) -> Verdict {
+    pub fn on_answer(&mut self, source: &str, hash: u64, answer: &Answer) -> Verdict {
         let Answer { seq, txn, outcome, .. } = *answer;
         match self.model.settlements.first.get(source).and_then(|settled| settled.get(&seq)) {
             None => Err(format!(
                 "P3: {source}:{seq} was answered as {outcome}, but no committed transaction has it"
             )),
-            Some(logged) if (logged.txn, logged.outcome, logged.hash) == (txn, outcome, hash) => Ok(()),
+            Some(logged) if (logged.txn, logged.outcome, logged.hash) == (txn, outcome, hash) => {
+                self.check_sink_has(source, seq, outcome)
+            }
             Some(logged) => Err(format!(
                 "P2: {source}:{seq} was answered as {outcome} in {txn}, but the log has {logged:?}"
             )),

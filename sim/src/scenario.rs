@@ -6,6 +6,8 @@ use proptest::{collection::vec, option, prelude::*, sample::select, strategy::Un
 use twinlog_engine::{Action, Payload, Policy, Rule};
 use twinlog_proto::Member;
 
+use crate::connectors::SINK;
+
 /// An input that senders draw on.
 #[derive(Debug, Clone)]
 pub(crate) struct Sample {
@@ -25,6 +27,8 @@ pub(crate) struct Scenario {
     /// Whether a few held inputs use up their budget, and engines resume by themselves.
     pub is_tight: bool,
     pub needs_two_copies: bool,
+    /// Whether the named sender is a relay, and the quarantine channel has a sink.
+    pub has_connectors: bool,
     /// What [`Fault::Damage`] does in this run, always to the same node, so that a sound copy remains.
     pub damage: Damage,
     pub samples: Vec<Sample>,
@@ -129,12 +133,26 @@ impl Scenario {
         let step =
             step.prop_map(|(after_ms, fault, target, for_ms)| Step { after_ms, fault, target, for_ms });
         let policy = policy.map_or_else(|| policies().boxed(), |policy| Just(policy).boxed());
-        let setup = (any::<u64>().no_shrink(), layout, policy, [prop::bool::weighted(0.15); 3], damage);
+        let setup = (
+            any::<u64>().no_shrink(),
+            layout,
+            policy,
+            [0.15, 0.15, 0.15, 0.4].map(prop::bool::weighted),
+            damage,
+        );
         (vec(step, 0..24), vec(inputs.no_shrink(), 1..60), setup).prop_map(
-            |(steps, samples, (seed, layout, policy, [two, panics_abort, is_tight], damage))| Scenario {
+            |(
+                steps,
+                samples,
+                (seed, layout, policy, [two, panics_abort, is_tight, has_connectors], damage),
+            )| Scenario {
                 seed,
                 layout,
-                policy,
+                policy: Policy {
+                    quarantine_sinks: Vec::from_iter(has_connectors.then(|| SINK.into())),
+                    ..policy
+                },
+                has_connectors,
                 panics_abort,
                 is_tight,
                 needs_two_copies: two && layout != One,
@@ -160,7 +178,11 @@ fn policies() -> impl Strategy<Value = Policy> {
         at_most: "2/1s".parse().ok().filter(|_| is_limited),
         ..Rule::default()
     });
-    (action(), vec(rule, 0..3)).prop_map(|(on_failure, rules)| Policy { on_failure, rules, partitions: 3 })
+    (action(), vec(rule, 0..3)).prop_map(|(on_failure, rules)| Policy {
+        rules,
+        partitions: 3,
+        ..Policy::from(on_failure)
+    })
 }
 
 impl Layout {
@@ -187,6 +209,7 @@ impl fmt::Display for Scenario {
         let quirks = [
             (self.panics_abort, "a panic aborts the process"),
             (self.is_tight, "little room for held inputs"),
+            (self.has_connectors, "a relay, and a sink on the quarantine channel"),
         ];
         quirks
             .iter()

@@ -49,6 +49,9 @@ impl Settlements {
         if action == "load" {
             return Ok(());
         }
+        if action == "refuse" {
+            self.pending.insert((source.clone(), *seq), Outcome::DeadLettered);
+        }
         match self.failed_attempts.insert((source.clone(), *seq), *attempt).unwrap_or(0) {
             before if before + 1 == *attempt => Ok(()),
             before => Err(format!("P7: attempt {attempt} at {source}:{seq} came after attempt {before}")),

@@ -90,7 +90,7 @@ impl<'a> World<'a> {
             scenario,
             now: 0,
             network: Network::default(),
-            clients: Clients::new(&oracle.model.catalog, &mut random),
+            clients: Clients::new(&oracle.model.catalog, scenario.has_connectors, &mut random),
             faults: Faults::new(scenario, &mut random),
             operator: Operator::default(),
             machines,

@@ -103,12 +103,13 @@ fn engine() -> Engine {
 fn client_frame(bytes: &[u8]) {
     let (mut engine, caller) = (engine(), Caller::Client(1));
     engine.handle(Command::Lead, 0);
-    engine.handle(Command::Call(caller, Request::Open(Open::default())), 0);
+    let bookmark = bytes.len().is_multiple_of(2).then(Default::default);
+    engine.handle(Command::Call(caller, Request::Open(Open { bookmark, ..Open::default() })), 0);
     for part in parts(bytes) {
         let types =
             Vec::from([Deposit::NAME, Transfer::NAME, Load::NAME, Redrive::NAME, "other"].map(String::from));
         let packed =
-            Inputs { first_seq: 1, confirmed: 0, types: types.clone(), inputs: part.to_vec().into() };
+            Inputs { first_seq: 1, types: types.clone(), inputs: part.to_vec().into(), ..Inputs::default() };
         let inputs = Inputs::decode(part).map_or(packed, |inputs| Inputs { types, ..inputs });
         engine.handle(Command::Call(caller, Request::Inputs(inputs)), 0);
     }

@@ -32,7 +32,8 @@ fn an_idle_anonymous_source_expires_and_is_then_refused() {
     let mut primary = Primary::new(ledger::app(), Limits::default());
     let mut come_back_after = |hours| {
         primary.pass(hours);
-        let open = Open { source: primary.source.clone(), owner: 0, seen: Some(Seen::default()) };
+        let open =
+            Open { source: primary.source.clone(), owner: 0, seen: Some(Seen::default()), bookmark: None };
         primary
             .run(Command::Call(Caller::Client(2), Request::Open(open)))
             .remove(0)

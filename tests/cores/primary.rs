@@ -96,6 +96,7 @@ impl Primary {
             confirmed: first_seq - 1,
             types: vec![M::NAME.into()],
             inputs: packed.into(),
+            ..Inputs::default()
         };
         let mut outcomes = Vec::new();
         for reply in self.run(Command::Call(SENDER, Request::Inputs(frame))) {
@@ -127,7 +128,7 @@ impl Primary {
             ..*self
         };
         next.run(Command::Lead);
-        let open = Open { source: self.source.clone(), owner: 0, seen: Some(Default::default()) };
+        let open = Open { source: self.source.clone(), seen: Some(Default::default()), ..Open::default() };
         next.run(Command::Call(SENDER, Request::Open(open)));
         next
     }

@@ -21,7 +21,8 @@ fn a_seeded_batch_passes_and_reaches_the_rare_paths() {
     let paths = "failover halted stopped skipped quarantined duplicate cut_tail overwritten rebased mended outdated \
         rejoined snapshot_damaged snapshot_failed state_fetched disk_low disk_filled_by_consumer disk_stalled stopped_by_disk \
         output_delivered_again reader_left_behind parked dead_lettered redriven load_committed load_rolled_back \
-        aborted convicted failed_retry failed_stop_source failed_stop_partition failed_redrive failed_load";
+        aborted convicted failed_retry failed_stop_source failed_stop_partition failed_redrive failed_load \
+        failed_refuse went_on_from_bookmark answered_after_sink";
     for (names, counts) in [(faults, &report.faults), (paths, &report.reached)] {
         names.split_whitespace().for_each(|name| assert!(counts.contains_key(name), "{name} never happened"));
     }
@@ -100,6 +101,8 @@ mod finds {
         a_load_that_commits_in_part: PartialLoad,
         a_forgotten_strike: ForgetStrike,
         a_primary_that_trusts_its_own_clock: TrustOwnClock,
+        an_answer_before_the_sink_has_the_input: AnswerBeforeSink,
+        a_bookmark_ahead_of_its_input: BookmarkAhead,
     }
 
     #[test]

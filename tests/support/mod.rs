@@ -1,6 +1,7 @@
 //! A cluster of real processes in a temporary folder.
 
 pub mod proxy;
+pub mod tls;
 
 use std::{
     collections::BTreeMap,
@@ -37,6 +38,16 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         assert!(started.elapsed() < PATIENCE, "waited in vain until {what}");
         thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// The folder that an environment variable names. Without it the test is skipped, and says so.
+pub fn folder_or_skip(variable: &str, content: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os(variable).map(PathBuf::from);
+    if folder.is_none() {
+        // Written past the test harness, which would hide it.
+        writeln!(std::io::stderr(), "skipped: {variable} names no folder with {content}").unwrap();
+    }
+    folder
 }
 
 pub fn transfer(from: u64, to: u64, amount: i64, memo: &str) -> Transfer {
@@ -311,6 +322,9 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("--- status\n{}", self.run("status").stdout);
+        }
         self.kill_all();
         for name in ["a", "b", "c", "witness"].into_iter().filter(|_| thread::panicking()) {
             let log = self.log(name);

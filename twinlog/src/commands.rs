@@ -66,7 +66,7 @@ enum Command {
     State(read::State),
     /// Look into the transaction log
     Log(log::Log),
-    /// Restart engines, a partition or a source that a failure has stopped
+    /// Restart engines, a partition, a source or a connector that a failure has stopped
     Resume(resume::Resume),
     /// List, show, redrive or discard quarantined and dead-lettered inputs
     #[command(subcommand)]

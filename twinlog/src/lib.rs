@@ -36,6 +36,7 @@ pub use commands::up::NodeProcess;
 pub use harness::Harness;
 pub use program::{Program, main};
 pub use twinlog_client as client;
+pub use twinlog_connectors as connectors;
 pub use twinlog_engine::{
     Action, App, CallLimits, Channel, Error, Failed, Lifecycle, Payload, Policy, Remedy, Result, Rule,
     SortedTable, Table, Timer, Tx, fail, reject, require,

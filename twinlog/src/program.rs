@@ -4,6 +4,7 @@ use std::{io, process::ExitCode};
 
 use clap::Parser;
 use twinlog_client::{CodecError, DenialKind};
+use twinlog_connectors::Kinds;
 use twinlog_engine::App;
 use twinlog_server::ConfigError;
 use twinlog_sim::Simulation;
@@ -14,13 +15,14 @@ use crate::commands::{self, Arguments};
 pub struct Program {
     pub(crate) apps: Vec<App>,
     pub(crate) simulations: Vec<fn() -> Simulation>,
+    pub(crate) connectors: Kinds,
     pub(crate) demo: Option<fn() -> anyhow::Result<()>>,
 }
 
 impl Program {
     /// A program of one application.
     pub fn new(app: App) -> Program {
-        Program { apps: vec![app], simulations: Vec::new(), demo: None }
+        Program { apps: vec![app], simulations: Vec::new(), connectors: Kinds::default(), demo: None }
     }
 
     /// Adds another application, which `twinlog.toml` can choose by name.
@@ -33,6 +35,11 @@ impl Program {
     pub fn simulation(mut self, simulation: fn() -> Simulation) -> Program {
         self.simulations.push(simulation);
         self
+    }
+
+    /// Sets the types of connector that `twinlog.toml` can name, such as the built-in ones and more.
+    pub fn connectors(self, connectors: Kinds) -> Program {
+        Program { connectors, ..self }
     }
 
     /// Sets what `demo` does.

@@ -37,6 +37,11 @@ impl Codec {
         })
     }
 
+    /// [Reads](Self::parse) one JSON message, and [encodes](Self::encode) it.
+    pub fn from_json(descriptor: &MessageDescriptor, json: &[u8]) -> Result<Vec<u8>, CodecError> {
+        Codec::parse(descriptor, json).map(|message| Codec::encode(&message))
+    }
+
     /// Encodes a message so that equal messages give equal bytes, as the duplicate check needs.
     pub fn encode(message: &DynamicMessage) -> Vec<u8> {
         let mut bytes = message.encode_to_vec();

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub struct Output {
     /// The timeline on which it was sent.
     pub timeline: u64,
+    /// That timeline's id, which no other cluster and no other restore has.
+    pub timeline_id: u64,
     /// Its number on its channel.
     pub seq: u64,
     /// The transaction that sent it.
@@ -26,6 +28,11 @@ pub struct Output {
 }
 
 impl Output {
+    /// The point in its cluster's history at which it was sent.
+    pub fn seen(&self) -> Seen {
+        Seen { timeline_id: self.timeline_id, txn: self.txn }
+    }
+
     /// Decodes the message, which must be an `M`.
     pub fn decode<M: Message>(&self) -> Result<M> {
         if *self.type_name != *M::NAME {
@@ -110,7 +117,8 @@ impl Inbox {
             let Typed { type_id, payload } = Typed::unpack(&mut rest)?;
             let type_name = self.types.get(type_id as usize).ok_or(Malformed)?.clone();
             let (seq, txn, payload) = (run.first_seq, run.txn, run.outputs.slice_ref(payload));
-            let output = Output { timeline: run.timeline, seq, txn, type_name, payload };
+            let output =
+                Output { timeline: run.timeline, timeline_id: run.timeline_id, seq, txn, type_name, payload };
             run.outputs.advance(run.outputs.len() - rest.len());
             run.first_seq = seq.checked_add(1).ok_or(Malformed)?;
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
 use twinlog_proto::{
-    Answers, Inputs, Open, Opened, Seen,
+    Answers, Bookmark, Inputs, Open, Opened, Seen, Source,
     packed::{self, Input, Malformed, Packed},
 };
 
@@ -50,14 +50,21 @@ struct Frame {
     types: Vec<String>,
     /// Empty while the frame is growing.
     packed: Bytes,
+    bookmarks: Vec<u8>,
     board: Arc<Board>,
 }
 
 impl Outbox {
     /// An outbox for a source, or for an anonymous one if the name is empty. `owner` must be random.
     pub fn new(source: &str, owner: u64, window: Window) -> Outbox {
-        let open = Open { source: source.into(), owner, seen: None };
+        let open = Open { source: source.into(), owner, ..Open::default() };
         Outbox { open, window, next_seq: 1, frames: VecDeque::new(), sent: 0, bytes: 0, growing: Vec::new() }
+    }
+
+    /// Makes it a relay's. It goes on from the source's bookmark, which `reached` first moves if it has an origin.
+    pub fn relaying(mut self, reached: Bookmark) -> Outbox {
+        self.open.bookmark = Some(reached);
+        self
     }
 
     /// The first request of a new connection. All that is unanswered will be sent again.
@@ -70,7 +77,8 @@ impl Outbox {
     pub fn on_opened(&mut self, opened: &Opened) {
         if self.open.seen.is_none() {
             self.open.source.clone_from(&opened.name);
-            self.next_seq = opened.source.as_ref().map_or(0, |source| source.floor) + 1;
+            let taken = |source: &Source| source.bookmark.map_or(source.floor, |bookmark| bookmark.seq);
+            self.next_seq = opened.source.as_ref().map_or(0, taken) + 1;
         }
         self.open.seen = Some(opened.seen.unwrap_or_default());
     }
@@ -113,6 +121,7 @@ impl Outbox {
                 unanswered: 0,
                 types: Vec::new(),
                 packed: Bytes::new(),
+                bookmarks: Vec::new(),
                 board,
             });
         }
@@ -133,6 +142,11 @@ impl Outbox {
         receipt
     }
 
+    /// Gives the input that was just numbered its bookmark. A relay does so for each.
+    pub fn mark(&mut self, bookmark: Bookmark) {
+        bookmark.pack(&mut self.frames.back_mut().expect("an input has been numbered").bookmarks);
+    }
+
     fn seal(&mut self) {
         if let Some(frame) = self.frames.back_mut().filter(|frame| frame.packed.is_empty()) {
             frame.packed = Bytes::copy_from_slice(&self.growing);
@@ -145,13 +159,14 @@ impl Outbox {
         if self.sent + 1 == self.frames.len() {
             self.seal();
         }
-        let Frame { first_seq, types, packed, .. } = self.frames.get(self.sent)?;
+        let Frame { first_seq, types, packed, bookmarks, .. } = self.frames.get(self.sent)?;
         self.sent += 1;
         Some(Inputs {
             first_seq: *first_seq,
             confirmed: self.confirmed(),
             types: types.clone(),
             inputs: packed.clone(),
+            bookmarks: bookmarks.clone().into(),
         })
     }
 

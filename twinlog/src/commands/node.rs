@@ -7,6 +7,10 @@ use std::{
 
 use tracing::Instrument;
 use tracing_appender::non_blocking::NonBlockingBuilder;
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    prelude::*,
+};
 use twinlog_server::Config;
 
 use super::find_node;
@@ -22,20 +26,26 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub async fn run(self, config: &Config, program: Program) -> anyhow::Result<()> {
+    pub async fn run(self, config: &Config, mut program: Program) -> anyhow::Result<()> {
+        let kinds = std::mem::take(&mut program.connectors);
         let ((_, me), app) = (find_node(config, &self.name)?, program.into_app(&config.app)?);
         // A full pipe loses lines, rather than stopping the node.
         let (stderr, _flush_at_end) =
             NonBlockingBuilder::default().buffered_lines_limit(4096).finish(io::stderr());
         let logs = tracing_subscriber::fmt().with_writer(stderr).with_ansi(io::stderr().is_terminal());
+        // Connectors log their libraries' errors themselves, without secrets.
+        let libraries = ["async_nats", "lapin", "rdkafka", "rustls"].map(|name| (name, LevelFilter::OFF));
+        let quiet = Targets::new().with_default(LevelFilter::INFO).with_targets(libraries);
         // An application may have set up logging of its own.
-        logs.with_target(false).log_internal_errors(false).try_init().ok();
+        logs.with_target(false).log_internal_errors(false).finish().with(quiet).try_init().ok();
         if self.with_parent {
             thread::spawn(|| {
                 io::copy(&mut io::stdin(), &mut io::sink()).ok();
                 process::exit(0);
             });
         }
-        twinlog_server::run(app, config, me).instrument(tracing::info_span!("node", name = %me.name)).await
+        twinlog_server::run(app, &kinds, config, me)
+            .instrument(tracing::info_span!("node", name = %me.name))
+            .await
     }
 }

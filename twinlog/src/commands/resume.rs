@@ -4,7 +4,8 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 use twinlog_client::{Stop, Stopped};
 use twinlog_proto::{
-    Source,
+    ConnectorStatus, Source,
+    connector_status::State,
     system::{HTTP_SOURCES, SOURCES, TIMER_SOURCE},
 };
 
@@ -13,7 +14,7 @@ use crate::{output, program::bad_use};
 
 #[derive(clap::Args)]
 pub(super) struct Resume {
-    /// The node whose engine to restart [default: all]
+    /// The node whose engine to restart [default: all, and every connector that has stopped]
     #[arg(group = "what")]
     node: Option<String>,
     /// Run this stopped partition's inputs, in order
@@ -22,6 +23,12 @@ pub(super) struct Resume {
     /// Take inputs from this stopped source again. All HTTP senders are the source http
     #[arg(long, value_name = "S", group = "what")]
     source: Option<String>,
+    /// Restart this source or sink
+    #[arg(long, value_name = "NAME", group = "what", conflicts_with = "quarantine")]
+    connector: Option<String>,
+    /// A sink's next output, or the position from which a source that has lost its own goes on
+    #[arg(long, value_name = "N", requires = "connector")]
+    from: Option<u64>,
     /// First set aside the input that caused the stop
     #[arg(long)]
     quarantine: bool,
@@ -31,9 +38,13 @@ impl Resume {
     pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
         let stopped =
             self.partition.map(Stopped::Partition).or(self.source.as_deref().map(Stopped::source_of));
-        let (resumed, quarantined) = match stopped {
-            Some(stopped) => self.resume_part(cluster, stopped).await?,
-            None => self.resume_engines(cluster).await?,
+        let (resumed, quarantined) = match (stopped, &self.connector) {
+            (Some(stopped), _) => self.resume_part(cluster, stopped).await?,
+            (_, Some(name)) => {
+                cluster.client.resume_connector(name, self.from).await?;
+                (vec![format!("connector {name}")], Vec::new())
+            }
+            _ => self.resume_engines(cluster).await?,
         };
         // With no primary there is nobody to ask, and `status` says why.
         let stops = cluster.client.clone().with_timeout(STATUS_PATIENCE).stops().await.unwrap_or_default();
@@ -110,6 +121,12 @@ impl Resume {
             quarantined.extend(gone.map(|(_, stop)| offender(stop)));
             // Another node may have taken over and stopped meanwhile.
             survey = Survey::take(cluster).await;
+        }
+        let has_stopped =
+            |connector: &&ConnectorStatus| connector.state() == State::Stopped && only.is_none();
+        for ConnectorStatus { name, .. } in survey.connectors().iter().filter(has_stopped) {
+            client.resume_connector(name, None).await?;
+            resumed.push(format!("connector {name}"));
         }
         for (place, (node, status)) in survey.nodes.iter().enumerate() {
             if is_chosen(place) && status.as_ref().is_some_and(|status| status.stop.is_some()) {

@@ -125,7 +125,10 @@ impl Send {
                 if self.source.is_none() && settled.floor == 0 {
                     check_not_renamed(spool, &name, &sources)?;
                 }
-                if settled.floor == spool.rows() {
+                // An answer that nobody has confirmed may be one that has to wait for a sink.
+                if settled.floor == spool.rows()
+                    && (settled.confirmed == settled.floor || settled.uncommitted == 0)
+                {
                     tally.counts.insert(Outcome::Duplicate, settled.floor);
                     return Ok(());
                 }

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use serde_json::{Map, Value, json};
 use twinlog_client::{Stop, Stopped};
-use twinlog_proto::{Failure, Health, NodeStatus, Outcome, Role};
+use twinlog_proto::{
+    Cause, ConnectorStatus, Failure, Health, NodeStatus, Outcome, Role, connector_status::State,
+};
 use twinlog_server::NodeConfig;
 
 use super::{Cluster, STATUS_PATIENCE, duration, label};
@@ -116,6 +118,27 @@ impl<'a> Survey<'a> {
         Outcome::ALL.into_iter().map(move |outcome| (outcome, totals.count(outcome)))
     }
 
+    /// The connectors, as the leader has them.
+    pub fn connectors(&self) -> &[ConnectorStatus] {
+        self.leader().or(self.newest()).map_or(&[], |status| &status.connectors)
+    }
+
+    fn connector_rows(&self) -> Vec<Value> {
+        let row = |connector: &ConnectorStatus| {
+            json!({
+                "name": connector.name,
+                "type": connector.r#type,
+                "role": if connector.is_sink { "sink" } else { "source" },
+                "state": label(connector.state().as_str_name()),
+                "lag": connector.lag,
+                "messages": connector.messages,
+                "errors": connector.errors,
+                "last_error": Some(Cause::text(&connector.error)).filter(|error| !error.is_empty()),
+            })
+        };
+        self.connectors().iter().map(row).collect()
+    }
+
     fn to_json(&self) -> Value {
         let nodes = self.nodes.iter().map(|(node, status)| {
             let stop = status.as_ref().and_then(|status| status.stop.as_ref());
@@ -148,6 +171,7 @@ impl<'a> Survey<'a> {
             "stopped_sources": stopped(|what| if let Stopped::Source(name) = what { Some(json!({ "name": name })) } else { None }),
             "offenders": stopped(|what| matches!(what, Stopped::Input(..)).then(|| json!({}))),
             "nodes": nodes.collect::<Vec<_>>(),
+            "connectors": self.connector_rows(),
             "waiting_for": waiting_for,
             "problems": self.problems(),
         })
@@ -170,6 +194,13 @@ impl<'a> Survey<'a> {
         output::table(
             [["node", "role", "last txn", "pid", "url"].map(String::from)].into_iter().chain(rows),
         )?;
+        if !self.connectors().is_empty() {
+            output::line("")?;
+            output::json_table(
+                ["name", "type", "role", "state", "lag", "last_error"],
+                &self.connector_rows(),
+            )?;
+        }
         let counts = self
             .counters()
             .filter(|(_, count)| *count > 0)
@@ -224,6 +255,7 @@ impl<'a> Survey<'a> {
         problems.extend(
             self.stops.iter().filter_map(|(what, stop)| self.advise_on(what, stop.failure.as_ref()?)),
         );
+        problems.extend(self.connectors().iter().filter_map(advise_on_connector));
         let has_offender = self
             .reachable()
             .filter_map(|status| status.stop.as_ref())
@@ -246,6 +278,18 @@ impl<'a> Survey<'a> {
             _ => {}
         }
         problems
+    }
+}
+
+fn advise_on_connector(connector @ ConnectorStatus { name, error, .. }: &ConnectorStatus) -> Option<String> {
+    let (error, again) = (Cause::text(error), format!("`resume --connector {name}` tries again"));
+    match connector.state() {
+        State::Reconnecting => Some(format!("connector {name} is reconnecting: {error}.")),
+        State::Stopped if connector.is_sink => Some(format!(
+            "connector {name} has stopped: {error}. {again}; with --from N, it passes over the outputs before N."
+        )),
+        State::Stopped => Some(format!("connector {name} has stopped: {error}. {again}.")),
+        _ => None,
     }
 }
 

@@ -55,8 +55,10 @@ impl NodeProcess {
     }
 }
 
-pub(super) async fn run(config: &Config, program: Program) -> anyhow::Result<()> {
-    config.check_rules(&program.into_app(&config.app)?)?;
+pub(super) async fn run(config: &Config, mut program: Program) -> anyhow::Result<()> {
+    let (kinds, app) = (std::mem::take(&mut program.connectors), program.into_app(&config.app)?);
+    config.check_rules(&app)?;
+    config.connectors(&app, &kinds).and(config.reconnect_rules(&kinds))?;
     for address in config.nodes.iter().flat_map(|node| [node.listen, node.peer]) {
         TcpListener::bind(address)
             .with_context(|| format!("cannot listen on {address}; is the cluster up already?"))?;

@@ -1,0 +1,84 @@
+//! Passing on the messages of another system, each once.
+
+use twinlog_proto::{Bookmark, Outcome, Seen, system::OTHER_INPUT};
+
+use crate::{Client, Producer, Receipt, Result};
+
+/// A producer that needs no memory of its own: its place in the system that it reads commits with each input.
+///
+/// The cluster dead-letters an input of a relay that it would otherwise only refuse.
+pub struct Relay {
+    client: Client,
+    producer: Producer,
+}
+
+impl Client {
+    /// Opens a named source as a relay's, and fences any other that has it open.
+    pub async fn relay(&self, source: &str) -> Result<Relay> {
+        Relay::open(self, source, Bookmark::default()).await
+    }
+}
+
+impl Relay {
+    async fn open(client: &Client, source: &str, reached: Bookmark) -> Result<Relay> {
+        let outbox = client.named_outbox(source)?.relaying(reached);
+        let producer = Producer::open(client.route(), outbox, client.timeout).await?;
+        Ok(Relay { client: client.clone(), producer })
+    }
+
+    /// The source's name.
+    pub fn source(&self) -> &str {
+        self.producer.source()
+    }
+
+    /// Where to go on reading, as of when it was opened. There is none before the first message.
+    pub fn bookmark(&self) -> Option<Bookmark> {
+        self.producer.settled().bookmark.filter(|bookmark| bookmark.origin != 0)
+    }
+
+    /// When it was opened. A later relay of the source has a later transaction.
+    pub fn opened_at(&self) -> Seen {
+        self.producer.opened_at()
+    }
+
+    /// Queues an input, as [`Producer::send_encoded`] does. There is no receipt if it turns out to be settled.
+    pub async fn send(
+        &self,
+        type_name: &str,
+        key: &str,
+        payload: &[u8],
+        at: Bookmark,
+    ) -> Result<Option<Receipt>> {
+        loop {
+            let is_settled = self.is_settled(self.producer.next_seq());
+            let receipt =
+                self.producer.push(type_name, key, Some(at), |out| out.extend_from_slice(payload)).await?;
+            if !is_settled {
+                return Ok(Some(receipt));
+            }
+            // An input was quarantined under this number. If the messages now come in another order, this is not that
+            // one, and takes the next number.
+            let answer = receipt.await?;
+            if answer.outcome != Outcome::Duplicate && answer.reason() != OTHER_INPUT {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn is_settled(&self, seq: u64) -> bool {
+        let settled = self.producer.settled();
+        seq <= settled.floor || settled.ahead.iter().any(|ahead| ahead.seq == seq)
+    }
+
+    /// Waits until every input is answered, and then moves the bookmark past what the relay has no use for. Returns
+    /// the relay that takes its place.
+    pub async fn reach(&self, bookmark: Bookmark) -> Result<Relay> {
+        self.close().await?;
+        Relay::open(&self.client, self.producer.source(), bookmark).await
+    }
+
+    /// Waits until every input is answered. Nothing more can be sent.
+    pub async fn close(&self) -> Result<()> {
+        self.producer.clone().close().await
+    }
+}
