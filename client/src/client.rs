@@ -15,7 +15,7 @@ use twinlog_proto::{
 };
 
 use crate::{
-    Codec, Error, Output, Producer, Result, Subscription,
+    Access, Codec, Error, Output, Producer, Result, Subscription,
     core::{Outbox, Window},
     route::{Nodes, Route, Rpc},
 };
@@ -41,7 +41,12 @@ pub struct Rows {
 impl Client {
     /// A client of the cluster whose nodes have these URLs. It connects in the background.
     pub fn new(urls: impl IntoIterator<Item = impl Into<String>>) -> Result<Client> {
-        let nodes = Arc::new(Nodes::new(urls.into_iter().map(Into::into))?);
+        Client::with_access(urls, &Access::default())
+    }
+
+    /// Like [`new`](Self::new), for a cluster with TLS and credentials.
+    pub fn with_access(urls: impl IntoIterator<Item = impl Into<String>>, access: &Access) -> Result<Client> {
+        let nodes = Arc::new(Nodes::new(urls.into_iter().map(Into::into), access)?);
         Ok(Client { nodes, timeout: Duration::from_secs(30), window: Window::default() })
     }
 
@@ -107,10 +112,12 @@ impl Client {
 
     /// Like [`codec`](Self::codec), from one node's own copy.
     pub async fn codec_of(&self, node: usize) -> Result<Codec> {
+        Codec::new(self.catalog_of(node).await?)
+    }
+
+    pub(crate) async fn catalog_of(&self, node: usize) -> Result<Catalog> {
         let rows = self.rows_of(node, CATALOG.name, Some(Vec::new())).await?;
-        Codec::new(
-            rows.iter().next().map_or(Ok(Catalog::initial()), |(_, value)| prost::Message::decode(value))?,
-        )
+        Ok(rows.iter().next().map_or(Ok(Catalog::initial()), |(_, value)| prost::Message::decode(value))?)
     }
 
     /// A transaction that is at least as late as any that had committed before the call.
@@ -129,7 +136,14 @@ impl Client {
     /// Moves a durable consumer's cursor past `output`, for a reader that goes on reading meanwhile.
     pub async fn acknowledge(&self, channel: &str, consumer: &str, output: &Output) -> Result<()> {
         let (channel, consumer, seen) = (channel.into(), consumer.into(), Some(output.seen()));
-        self.move_cursor(AcknowledgeRequest { channel, consumer, seq: output.seq, seen }).await
+        self.move_cursor(AcknowledgeRequest {
+            channel,
+            consumer,
+            seq: output.seq,
+            seen,
+            credential: String::new(),
+        })
+        .await
     }
 
     pub(crate) async fn move_cursor(&self, request: AcknowledgeRequest) -> Result<()> {

@@ -13,10 +13,11 @@ use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, Serialize
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 use twinlog_proto::{
-    Alarm, Catalog, Failure, KeyPart, Message, TableInfo, key::Key, packed::Typed, short_name,
+    Alarm, Catalog, Failure, Held, InputId, KeyPart, Message, TableInfo, key::Key, label, packed::Typed,
+    short_name,
 };
 
-use crate::{Error, Output};
+use crate::{Answer, Error, Output};
 
 const JSON: SerializeOptions = SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false);
 
@@ -198,6 +199,33 @@ impl Codec {
         })
     }
 
+    /// A held input, with its last failure.
+    pub fn held(&self, held: &Held) -> Value {
+        let failure = held.failure.clone().unwrap_or_default();
+        let row = json!({
+            "id": failure.input().to_string(),
+            "reason": label(held.reason().as_str_name()),
+            "txn": held.txn,
+            "partition": Some(held.partition).filter(|partition| *partition > 0),
+        });
+        joined(row, self.failure(&failure))
+    }
+
+    /// `{"outcome","txn","reply","reason"}`
+    pub fn answer(&self, answer: &Answer) -> Value {
+        json!({
+            "outcome": answer.outcome.name(),
+            "txn": answer.txn,
+            "reply": answer.raw_reply().map(|reply| self.typed(reply)),
+            "reason": Some(answer.reason()).filter(|reason| !reason.is_empty()),
+        })
+    }
+
+    /// The answer to a redrive, with the input's `id`.
+    pub fn redriven(&self, id: &InputId, answer: &Answer) -> Value {
+        joined(json!({ "id": id.to_string() }), self.answer(answer))
+    }
+
     /// Appends `{"timeline","seq","txn","type","message"}` and a line break.
     pub fn write_output(&self, output: &Output, out: &mut Vec<u8>) -> serde_json::Result<()> {
         let Output { timeline, seq, txn, ref type_name, ref payload, .. } = *output;
@@ -264,6 +292,15 @@ impl Codec {
             CodecError::Invalid(format!("{text} is no key of table {}, whose keys are {shape}", table.name))
         })
     }
+}
+
+/// An object with the fields of one, and then those of another.
+pub fn joined(object: impl Serialize, more: impl Serialize) -> Value {
+    let (mut object, more) = (json!(object), json!(more));
+    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
+        object.extend(more);
+    }
+    object
 }
 
 /// A transaction's time in RFC 3339, which ends with the year 9999.

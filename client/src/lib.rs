@@ -19,6 +19,7 @@
 //! # Ok(()) }
 //! ```
 
+mod access;
 mod ask;
 mod client;
 mod codec;
@@ -32,9 +33,11 @@ mod verify;
 
 use std::time::Duration;
 
+pub use access::Access;
 pub use ask::Findings;
 pub use client::{Client, Rows};
-pub use codec::{Codec, CodecError, time_text};
+pub use codec::{Codec, CodecError, joined, time_text};
+pub use operate::ConsumerLag;
 pub use producer::Producer;
 pub use relay::Relay;
 pub use subscription::Subscription;
@@ -66,6 +69,9 @@ pub enum Error {
     /// An address is no URL.
     #[error("{0} is not a URL")]
     BadUrl(String),
+    /// A certificate or a token cannot be used.
+    #[error("{0}")]
+    BadAccess(String),
     /// A message is not of the type expected.
     #[error("undecodable: {0}")]
     Undecodable(String),

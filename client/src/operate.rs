@@ -1,9 +1,10 @@
 //! What an operator does about failures.
 
 use twinlog_proto::{
-    Held, InputId, InputIds, Nothing, Operation, Redrive, Stop,
+    Catalog, Cursor, HandoverRequest, Held, InputId, InputIds, Nothing, Operation, Redrive, ReloadRequest,
+    Stop, Totals,
     operation::Kind,
-    system::{HELD, STOPS, Stopped},
+    system::{CURSORS, HELD, STOPS, Stopped},
 };
 
 use crate::{Answer, Client, Result};
@@ -11,7 +12,70 @@ use crate::{Answer, Client, Result};
 /// So many inputs are discarded by one call.
 const DISCARDS_MAX: usize = 10_000;
 
+/// How far a durable consumer has come on one channel.
+#[derive(Debug, Clone, serde::Serialize)]
+#[allow(missing_docs)]
+pub struct ConsumerLag {
+    pub consumer: String,
+    pub channel: String,
+    /// The last output that it has taken.
+    pub seq: u64,
+    /// How many it has not.
+    pub lag: u64,
+    /// Whether it keeps the log from being trimmed.
+    pub holds_log: bool,
+}
+
+impl ConsumerLag {
+    /// From a row of the cursors' table.
+    pub fn new(
+        (consumer, channel): (String, String),
+        cursor: &Cursor,
+        catalog: &Catalog,
+        totals: &Totals,
+    ) -> Self {
+        let lag =
+            catalog.channel_id(&channel).map_or(0, |id| totals.channel_end(id)).saturating_sub(cursor.seq);
+        ConsumerLag { holds_log: totals.kept_for == consumer, consumer, channel, seq: cursor.seq, lag }
+    }
+}
+
 impl Client {
+    /// The durable consumers in one node's own copy, which has these totals.
+    pub async fn consumers_of(&self, node: usize, totals: &Totals) -> Result<Vec<ConsumerLag>> {
+        let (cursors, catalog) =
+            (self.rows_of(node, CURSORS.name, None).await?.decode()?, self.catalog_of(node).await?);
+        Ok(cursors
+            .into_iter()
+            .map(|(key, cursor)| ConsumerLag::new(key, &cursor, &catalog, totals))
+            .collect())
+    }
+
+    /// Has the primary begin to give its role to the backup of this name, or to any.
+    pub async fn handover(&self, to: Option<&str>) -> Result<()> {
+        // Were it repeated after a takeover, the role would be given back.
+        let request = HandoverRequest { to: to.unwrap_or_default().into() };
+        self.last_txn().await?;
+        let primary = self.nodes.leader().unwrap_or_default();
+        self.on_node(primary, |mut rpc| async move { Ok(rpc.handover(request).await?) }).await.map(drop)
+    }
+
+    /// Lets a node form a new cluster, once it finds every member empty.
+    pub async fn found(&self, node: usize) -> Result<()> {
+        self.on_node(node, |mut rpc| async move { Ok(rpc.found(Nothing {}).await?) }).await.map(drop)
+    }
+
+    /// Has a node take the members, addresses and credentials of its settings, which must have this digest.
+    pub async fn reload(&self, node: usize, digest: u64, check_only: bool) -> Result<()> {
+        let request = ReloadRequest { digest, check_only };
+        self.on_node(node, |mut rpc| async move { Ok(rpc.reload(request).await?) }).await.map(drop)
+    }
+
+    /// Puts a text into the log. Where there are credentials, only nodes may.
+    pub async fn note(&self, text: String) -> Result<()> {
+        self.operate(Kind::Note(text), false).await
+    }
+
     /// The partitions, sources and inputs that failures have stopped.
     pub async fn stops(&self) -> Result<Vec<(Stopped, Stop)>> {
         self.table(STOPS.name).await

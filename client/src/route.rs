@@ -11,17 +11,20 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout_at},
 };
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    service::interceptor::InterceptedService,
+    transport::{Channel, Endpoint},
+};
 use twinlog_proto::{
     Denial, DenialKind, FRAME_BYTES_MAX, Leadership, Nothing, twinlog_client::TwinlogClient,
 };
 
-use crate::{Error, Result};
+use crate::{Access, Error, Result, access::Headers};
 
 const REDIAL: Duration = Duration::from_millis(50);
 const BACKOFF_MAX: Duration = Duration::from_millis(200);
 
-pub(crate) type Rpc = TwinlogClient<Channel>;
+pub(crate) type Rpc = TwinlogClient<InterceptedService<Channel, Headers>>;
 
 /// The nodes, and what each last said of its leadership.
 pub(crate) struct Nodes {
@@ -36,6 +39,8 @@ struct Heard {
     nodes: Vec<Option<Leadership>>,
     /// The latest timeline that any node has been on. A leader of an earlier one is a leftover.
     timeline: u64,
+    /// Why each node could last not be reached, if it has not been since.
+    troubles: Vec<Option<Denial>>,
 }
 
 impl Heard {
@@ -45,14 +50,26 @@ impl Heard {
             .filter(|(_, heard)| heard.term > 0 && heard.timeline == self.timeline)
             .max_by_key(|(_, heard)| heard.term)
     }
+
+    /// A node that refuses the credential, if none accepts it. A call there fails at once, and says why.
+    fn refuser(&self) -> Option<usize> {
+        let refuses = |trouble: &Option<Denial>| {
+            trouble.as_ref().is_some_and(|denial| denial.kind == DenialKind::Forbidden)
+        };
+        let has_all_failed = self.troubles.iter().all(Option::is_some);
+        self.troubles.iter().position(refuses).filter(|_| has_all_failed)
+    }
 }
 
 impl Nodes {
-    pub fn new(urls: impl Iterator<Item = String>) -> Result<Nodes> {
+    pub fn new(urls: impl Iterator<Item = String>, access: &Access) -> Result<Nodes> {
         let urls = Vec::from_iter(urls);
-        let rpcs =
-            urls.iter().map(|url| dial(url).ok_or(Error::BadUrl(url.clone()))).collect::<Result<Vec<_>>>()?;
-        let (tell, heard) = watch::channel(Heard { nodes: vec![None; rpcs.len()], timeline: 0 });
+        let rpcs = urls.iter().map(|url| dial(url, access)).collect::<Result<Vec<_>>>()?;
+        let (tell, heard) = watch::channel(Heard {
+            nodes: vec![None; rpcs.len()],
+            timeline: 0,
+            troubles: vec![None; rpcs.len()],
+        });
         let watchers =
             rpcs.iter().enumerate().map(|(node, rpc)| watch_node(node, rpc.clone(), tell.clone())).collect();
         Ok(Nodes { urls, rpcs, heard, _watchers: watchers })
@@ -76,10 +93,11 @@ impl Nodes {
     }
 }
 
-fn dial(url: &str) -> Option<Rpc> {
-    let channel = Endpoint::from_shared(url.to_owned())
-        .ok()
-        .filter(|endpoint| endpoint.uri().scheme().is_some())?
+fn dial(url: &str, access: &Access) -> Result<Rpc> {
+    let endpoint =
+        Endpoint::from_shared(url.to_owned()).ok().filter(|endpoint| endpoint.uri().scheme().is_some());
+    let channel = access
+        .secure(endpoint.ok_or(Error::BadUrl(url.into()))?)?
         .connect_timeout(Duration::from_secs(1))
         .http2_keep_alive_interval(Duration::from_secs(5))
         .keep_alive_timeout(Duration::from_secs(10))
@@ -87,20 +105,28 @@ fn dial(url: &str) -> Option<Rpc> {
         // So that a subscription that nobody reads does not hold up the connection's other streams.
         .initial_connection_window_size(1 << 30)
         .connect_lazy();
-    Some(TwinlogClient::new(channel).max_decoding_message_size(FRAME_BYTES_MAX))
+    Ok(TwinlogClient::with_interceptor(channel, access.headers()?).max_decoding_message_size(FRAME_BYTES_MAX))
 }
 
 async fn watch_node(node: usize, mut rpc: Rpc, tell: watch::Sender<Heard>) {
     loop {
-        if let Ok(response) = rpc.watch(Nothing {}).await {
-            let mut stream = response.into_inner();
-            while let Ok(Some(leadership)) = stream.message().await {
-                tell.send_modify(|heard| {
-                    (heard.nodes[node], heard.timeline) =
-                        (Some(leadership), heard.timeline.max(leadership.timeline));
+        match rpc.watch(Nothing {}).await {
+            Ok(response) => {
+                let mut stream = response.into_inner();
+                while let Ok(Some(leadership)) = stream.message().await {
+                    tell.send_modify(|heard| {
+                        (heard.nodes[node], heard.troubles[node]) = (Some(leadership), None);
+                        heard.timeline = heard.timeline.max(leadership.timeline);
+                    });
+                }
+                tell.send_modify(|heard| heard.nodes[node] = None);
+            }
+            Err(status) => {
+                let trouble = Some(Denial::from(status));
+                tell.send_if_modified(|heard| {
+                    std::mem::replace(&mut heard.troubles[node], trouble.clone()) != trouble
                 });
             }
-            tell.send_modify(|heard| heard.nodes[node] = None);
         }
         sleep(REDIAL).await;
     }
@@ -138,10 +164,13 @@ impl Route {
         let will_do = |(_, leader): &(usize, Leadership)| {
             !has_inputs || leader.accepting || Some(reign(*leader)) != tried
         };
-        let heard = self.heard.wait_for(|heard| heard.leader().filter(will_do).is_some()).await;
-        let (node, leader) =
-            heard.expect("the watchers live as long as the nodes").leader().expect("there is a leader");
-        self.tried = Some(leader);
+        let heard = self
+            .heard
+            .wait_for(|heard| heard.leader().filter(will_do).is_some() || heard.refuser().is_some());
+        let heard = heard.await.expect("the watchers live as long as the nodes");
+        self.tried = heard.leader().map(|(_, leader)| leader);
+        let node =
+            heard.leader().map(|(node, _)| node).or(heard.refuser()).expect("there is one or the other");
         self.nodes.rpcs[node].clone()
     }
 
@@ -197,8 +226,11 @@ impl Route {
 
     pub fn unanswered(&self, timeout: Duration) -> Error {
         let heard = self.heard.borrow();
+        let why =
+            heard.troubles.iter().flatten().next().map_or(String::new(), |trouble| format!(" ({trouble})"));
+        let unreachable = format!("no node can be reached{why}");
         let cause = match (heard.leader(), &self.last_denial) {
-            (None, _) if heard.nodes.iter().all(Option::is_none) => "no node can be reached",
+            (None, _) if heard.nodes.iter().all(Option::is_none) => &unreachable,
             (None, _) => "the cluster has no primary",
             (Some(_), Some(denial)) => denial,
             (Some(_), None) => "the primary has not answered; an input may be waiting for its next attempt",

@@ -157,6 +157,7 @@ pub(crate) fn cluster_error(error: twinlog_client::Error) -> Error {
         Denied(denial) if matches!(denial.kind, DenialKind::Gone | DenialKind::HistoryChanged) => {
             "position-lost"
         }
+        Denied(denial) if denial.kind == DenialKind::Forbidden => "auth",
         _ => "cluster",
     };
     fail(kind, error)

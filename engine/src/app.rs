@@ -6,6 +6,7 @@ use twinlog_proto::{Alarm, Catalog, Failure, Message, TableInfo, key::Key, syste
 
 use crate::{
     CallLimits, Channel, Failed, Remedy, Result, Settings, Table, Timer, Tx,
+    migration::Migration,
     route::{Pipeline, Route, Step},
     schema::Schema,
     state::encode_key,
@@ -16,6 +17,9 @@ use crate::{
 /// A mistake in putting one together, such as two tables of one name, panics at once.
 pub struct App {
     pub(crate) name: String,
+    pub(crate) version: u64,
+    /// In the order in which they run.
+    pub(crate) migrations: Vec<Migration>,
     pub(crate) tables: Vec<(&'static str, TableInfo)>,
     /// Each with a type that it carries.
     pub(crate) channels: Vec<(&'static str, &'static str)>,
@@ -44,6 +48,8 @@ impl App {
     pub fn new(name: &str) -> App {
         App {
             name: name.into(),
+            version: 1,
+            migrations: Vec::new(),
             tables: Vec::new(),
             channels: Vec::new(),
             routes: Vec::new(),
@@ -77,6 +83,35 @@ impl App {
     /// The same application under another name.
     pub fn named(self, name: &str) -> App {
         App { name: name.into(), ..self }
+    }
+
+    /// Sets the version, which is 1 otherwise. Once a build has led, none of an earlier version can.
+    pub fn version(self, version: u64) -> App {
+        App { version: self.version.max(version), ..self }
+    }
+
+    /// Has every row of `table` converted when a cluster of an earlier version reaches `version`, which this build is
+    /// then at least. `convert` gets the row as it is stored. Inputs wait until all rows are done, and each is done once.
+    pub fn migration<K: Key, Old: Message, V: Message, const SORTED: bool>(
+        mut self,
+        version: u64,
+        table: Table<K, V, SORTED>,
+        convert: impl Fn(K, Old) -> Result<V> + Send + Sync + 'static,
+    ) -> App {
+        let (table, convert) = (table.name(), move |mut key: &[u8], row: &[u8]| {
+            Ok(convert(K::decode(&mut key)?, Old::decode(row)?)?.encode_to_vec())
+        });
+        assert!(
+            self.tables.iter().any(|(name, _)| *name == table),
+            "table {table} is migrated before it is declared"
+        );
+        match self.migrations.binary_search_by_key(&(version, table), Migration::step) {
+            Ok(_) => panic!("table {table} has two migrations to version {version}"),
+            Err(place) => {
+                self.migrations.insert(place, Migration { version, table, convert: Box::new(convert) })
+            }
+        }
+        self.version(version)
     }
 
     /// Declares a table.

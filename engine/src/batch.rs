@@ -64,6 +64,8 @@ pub(crate) struct Desk {
     pub called: BTreeMap<Place, Awaited>,
     /// Replies that wait until the quarantine channel's sinks have taken the output with this number.
     pub withheld: VecDeque<(u64, Caller, Result<Response, Denial>)>,
+    /// Present while migrations are under way: the keys left in the present table, the last first, once they are known.
+    pub unmigrated: Option<Vec<Box<[u8]>>>,
     /// When to look for idle anonymous sources again.
     pub next_sweep: u64,
 }
@@ -103,6 +105,7 @@ impl Desk {
             listeners: BTreeSet::new(),
             called: BTreeMap::new(),
             withheld: VecDeque::new(),
+            unmigrated: None,
             next_sweep: 0,
         }
     }
@@ -123,7 +126,9 @@ impl Batch<'_> {
     /// Records what must stand before any handler runs. The batch holds nothing else, so that no read sees an
     /// earlier build's catalog, and no offender rolls it back.
     pub fn prepare(&mut self, strikes: &[Strike], pardoned: Option<u64>) {
-        let (catalog, stored) = (&mut self.desk.schema.catalog, self.state.system(CATALOG, &()));
+        let stored = self.state.system(CATALOG, &());
+        self.plan_migrations(stored.as_ref());
+        let catalog = &mut self.desk.schema.catalog;
         if stored.as_ref() != Some(catalog) {
             let is_outdated = |old: &Catalog| {
                 old.descriptors != catalog.descriptors || !catalog.tables.starts_with(&old.tables)
@@ -137,7 +142,10 @@ impl Batch<'_> {
                 );
                 catalog.earlier.push(EarlierSchema { last_txn: self.txn - 1, descriptors, tables });
             }
-            self.state.record(Op::Note(&format!("application {} described", catalog.application)));
+            self.state.record(Op::Note(&format!(
+                "application {} described, version {}",
+                catalog.application, catalog.version
+            )));
             self.state.set_system(CATALOG, &(), Some(catalog));
             self.state.sort_tables(catalog);
         }
@@ -264,4 +272,13 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Denial> {
         return Err(DenialKind::Invalid.because(rule));
     }
     Ok(())
+}
+
+/// Checks that a caller may use a source or a consumer. One with no credential here has the admin right.
+pub(crate) fn check_credential(what: &str, name: &str, bound_to: &str, caller: &str) -> Result<(), Denial> {
+    match caller.is_empty() || caller == bound_to {
+        true => Ok(()),
+        false => Err(DenialKind::Forbidden
+            .because(format!("{what} {name} belongs to another credential than {caller}"))),
+    }
 }

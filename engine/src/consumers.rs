@@ -9,7 +9,7 @@ use twinlog_proto::{
 
 use crate::{
     Subscribed,
-    batch::{Batch, check_name},
+    batch::{Batch, check_credential, check_name},
     error::clip,
 };
 
@@ -23,11 +23,16 @@ impl Batch<'_> {
             check_name("consumer", &request.consumer)?;
             let key = (request.consumer.clone(), request.channel.clone());
             let cursor = self.state.system(CURSORS, &key).unwrap_or_else(|| {
-                let cursor = Cursor { seq: from_seq.saturating_sub(1).min(end_seq), txn: first_kept };
+                let cursor = Cursor {
+                    seq: from_seq.saturating_sub(1).min(end_seq),
+                    txn: first_kept,
+                    credential: request.credential.clone(),
+                };
                 self.note(&format!("consumer {} of {} created", key.0, key.1));
                 self.state.set_system(CURSORS, &key, Some(&cursor));
                 cursor
             });
+            check_credential("consumer", &key.0, &cursor.credential, &request.credential)?;
             if from_seq == 0 {
                 (from_seq, from_txn) = (if cursor.seq == 0 { 0 } else { cursor.seq + 1 }, cursor.txn);
             }
@@ -42,12 +47,13 @@ impl Batch<'_> {
         let end_seq = self.state.totals.channel_end(self.channel_id(&request.channel)?);
         let key = (request.consumer, request.channel);
         let cursor = self.state.system(CURSORS, &key).ok_or_else(|| no_consumer(&key.0))?;
+        check_credential("consumer", &key.0, &cursor.credential, &request.credential)?;
         if request.seq > end_seq {
             return Err(DenialKind::Invalid.because(format!("{} has no output {} yet", key.1, request.seq)));
         }
         if request.seq > cursor.seq {
             let txn = request.seen.map_or(0, |seen| seen.txn).clamp(cursor.txn, self.txn);
-            self.state.set_system(CURSORS, &key, Some(&Cursor { seq: request.seq, txn }));
+            self.state.set_system(CURSORS, &key, Some(&Cursor { seq: request.seq, txn, ..cursor }));
         }
         Ok(())
     }

@@ -11,7 +11,8 @@ use twinlog_proto::{
 };
 
 use crate::{
-    App, Caller, Command, Event, EventKind, Lifecycle, OutsideCall, Request, Response, Settings, SharedMarks,
+    Action, App, Caller, Command, Event, EventKind, Lifecycle, Misfit, OutsideCall, Request, Response,
+    Settings, SharedMarks,
     batch::{Batch, Desk, Work},
     calls::Calls,
     clock::Clock,
@@ -46,6 +47,8 @@ pub struct Engine {
     epoch: u64,
     clock: Clock,
     stop: Option<Verdict>,
+    /// Takes the place of `stop` while this build does not fit the catalog.
+    misfit: Option<Verdict>,
     marks: SharedMarks,
     /// What the last process was running when it died. No handler runs until that has committed.
     strikes: Vec<Strike>,
@@ -88,6 +91,7 @@ impl Engine {
             epoch: 0,
             clock: Clock::default(),
             stop: None,
+            misfit: None,
             marks,
             strikes,
             pardoned: None,
@@ -124,7 +128,10 @@ impl Engine {
                 self.apply(entry.index, entry.transaction(), true);
             }
             Command::Lead => {
-                self.desk = Some(Desk::new(Schema::new(&self.app, &self.settings, self.catalog())));
+                self.desk = Some(Desk::new(match self.misfit {
+                    None => Schema::new(&self.app, &self.settings, self.catalog()),
+                    Some(_) => Schema::foreign(self.catalog()),
+                }));
                 self.clock.start_at(self.state.totals.time, now);
                 self.needs_preparing = true;
                 self.work(now);
@@ -165,9 +172,17 @@ impl Engine {
             self.desk.as_ref().filter(|_| has_room && (self.needs_preparing || self.strikes.is_empty()))?;
         if self.needs_preparing || !desk.queue.is_empty() {
             return Some(0);
+        } else if !self.is_running() {
+            return None;
+        } else if desk.unmigrated.is_some() {
+            return Some(0);
         }
         let timer = self.state.next_timer().map(|(due, ..)| due + 1);
-        self.state.queues_due(desk).map(|(_, due)| due).chain(timer).min().filter(|_| self.stop.is_none())
+        self.state.queues_due(desk).map(|(_, due)| due).chain(timer).min()
+    }
+
+    fn is_running(&self) -> bool {
+        self.stop.is_none() && self.misfit.is_none()
     }
 
     /// How long there is nothing to do but for commands, unless that is for ever.
@@ -195,7 +210,7 @@ impl Engine {
             settings: &self.settings,
             calls: &mut self.calls,
             calls_outside: self.app.routes.iter().any(|route| route.call_limits().is_some()),
-            stop: &mut self.stop,
+            stop: if self.misfit.is_some() { &mut self.misfit } else { &mut self.stop },
             has_convicted: false,
             inputs: 0,
             own_inputs: 0,
@@ -207,6 +222,7 @@ impl Engine {
         let was_withholding = !batch.desk.withheld.is_empty();
         match std::mem::take(&mut self.needs_preparing) {
             true => batch.prepare(&self.strikes, self.pardoned.take()),
+            false if batch.desk.unmigrated.is_some() && batch.stop.is_none() => batch.migrate(),
             false => batch.fill(),
         }
         batch.withhold_for_sinks();
@@ -243,7 +259,7 @@ impl Engine {
             self.strikes.clear();
             marks.reset(self.seed);
         }
-        let is_primary = self.desk.is_some() && self.stop.is_none() && self.strikes.is_empty();
+        let is_primary = self.desk.is_some() && self.is_running() && self.strikes.is_empty();
         let change = match (std::mem::replace(&mut self.is_primary, is_primary), is_primary, &self.stop) {
             (false, true, _) => Lifecycle::BecamePrimary,
             (true, false, None) => Lifecycle::SteppedDown,
@@ -298,9 +314,21 @@ impl Engine {
     fn apply(&mut self, txn: u64, transaction: Result<Transaction, Malformed>, is_whole: bool) {
         self.txn = txn;
         match transaction.and_then(|transaction| self.state.apply(transaction)) {
-            Ok(()) if is_whole => self.emit(EventKind::Totals(self.state.totals.clone())),
+            Ok(()) if is_whole => {
+                self.check_fit();
+                self.emit(EventKind::Totals(self.state.totals.clone()));
+            }
             Ok(()) => {}
             Err(Malformed) => self.emit(EventKind::Broken),
+        }
+    }
+
+    fn check_fit(&mut self) {
+        if std::mem::take(&mut self.state.has_new_catalog) {
+            let misfit = Misfit::find(&self.app, &self.catalog());
+            self.misfit =
+                misfit.as_ref().map(|misfit| Verdict::plain(misfit.failure(), 0, Action::RollbackAndStop));
+            self.emit(EventKind::Fit(misfit));
         }
     }
 

@@ -190,6 +190,9 @@ impl<'a> Batch<'a> {
             Some(_) if key.len() > NAME_BYTES_MAX => {
                 format!("an idempotency key has at most {NAME_BYTES_MAX} bytes")
             }
+            Some(_) if key.contains('\n') && !is_id_key(source, key) => {
+                "an idempotency key is one line".into()
+            }
             Some(_) if !self.has_room_for(key) && !is_id_key(source, key) => NO_ROOM_FOR_KEY.into(),
             Some(_) => return None,
         })

@@ -4,16 +4,16 @@
 
 use prost::Message;
 use twinlog_proto::{
-    Bug, Cause, Load, LoadError, LoadFile, Loaded, Op, Outcome,
+    Bug, Cause, Load, LoadError, LoadFile, Loaded, Op, Outcome, Source,
     packed::{Answer, Packed, Typed},
     planted,
-    system::{LOAD_FILES_MAX, LOAD_ROWS_MAX, LOADED_TYPE},
+    system::{LOAD_FILES_MAX, LOAD_ROWS_MAX, LOADED_TYPE, SOURCES},
 };
 
 use crate::{
     Action,
     attempt::{Attempt, InputKind},
-    batch::Batch,
+    batch::{Batch, check_credential},
     calls::Awaited,
     error::cause,
     failure::Verdict,
@@ -103,13 +103,21 @@ impl Batch<'_> {
     fn source_for(&self, file: &LoadFile, kind: &InputKind, job: &str) -> Result<OpenSource, Flaw> {
         let name = &file.source;
         check_own_name(name).map_err(|denial| flaw("file", denial))?;
-        let source = OpenSource::load(self.state, name)
-            .unwrap_or(OpenSource { name: name.clone(), row: Default::default() });
+        let credential = self.state.system(SOURCES, &job.into()).unwrap_or_default().credential;
+        let new = || OpenSource {
+            name: name.clone(),
+            row: Source { credential: credential.clone(), ..Source::default() },
+        };
+        let source = OpenSource::load(self.state, name).unwrap_or_else(new);
+        check_credential("source", name, &source.row.credential, &credential)
+            .map_err(|denial| flaw("file", denial))?;
         let row = &source.row;
         let problem = if !kind.route.is_some_and(|route| route.is_public()) {
             format!("{} is no input of this application", kind.name)
         } else if <&[u8]>::all(&file.rows).any(|row| row.is_err()) {
             "the packed rows are malformed".into()
+        } else if source.is_relayed() {
+            format!("source {name} belongs to a connector")
         } else if (row.floor, row.hash) != (file.floor, file.hash) || name == job {
             format!("source {name} has taken other rows meanwhile")
         } else if !(row.ahead.is_empty() && row.offenders.is_empty())

@@ -5,6 +5,8 @@ use twinlog_proto::{
     Operation, Piece, StateRequest, SubscribeRequest, Totals,
 };
 
+use crate::Misfit;
+
 /// Who is waiting for a response.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Caller {
@@ -123,6 +125,8 @@ pub enum EventKind {
     Loaded,
     /// A response. After a denial the caller is forgotten.
     Reply(Caller, std::result::Result<Response, Denial>),
+    /// A catalog has been applied. If this build does not fit it, it runs no handlers, and this says why.
+    Fit(Option<Misfit>),
     /// Whether any answer now waits for a sink of the quarantine channel.
     Withholding(bool),
     /// An attempt failed. The payload is left out.

@@ -10,6 +10,7 @@ use twinlog_proto::{
 use crate::{
     Action, Caller,
     batch::{Batch, Interruption},
+    error::clip,
 };
 
 impl Batch<'_> {
@@ -28,6 +29,10 @@ impl Batch<'_> {
                 Ok(())
             }
             Some(Kind::Discard(ids)) => self.discard(&mut ids.inputs, as_of),
+            Some(Kind::Note(text)) => {
+                self.note(clip(text));
+                Ok(())
+            }
             None => Err(Interruption::Denied(
                 caller,
                 DenialKind::Invalid.because("the operation is of no known kind"),

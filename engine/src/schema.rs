@@ -30,7 +30,7 @@ impl Schema {
             }
         }
         catalog.descriptors = files.encode_to_vec().into();
-        catalog.application.clone_from(&app.name);
+        (catalog.application, catalog.version) = (app.name.clone(), app.version);
         catalog.input_bytes_max = settings.limits.input_bytes_max as u64;
         if catalog.partitions == 0 {
             catalog.partitions = settings.policy.partitions;
@@ -51,6 +51,17 @@ impl Schema {
             add_name(&mut catalog.channels, name);
         }
         Schema { catalog, tables, timers, channels, messages: RefCell::default() }
+    }
+
+    /// For a build that does not fit the catalog, and so runs no handler and leaves it as it is.
+    pub fn foreign(catalog: Catalog) -> Schema {
+        Schema {
+            catalog,
+            tables: Vec::new(),
+            timers: Vec::new(),
+            channels: Vec::new(),
+            messages: RefCell::default(),
+        }
     }
 
     #[inline]

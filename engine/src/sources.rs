@@ -7,7 +7,7 @@ use twinlog_proto::{
 
 use crate::{
     Caller,
-    batch::{Batch, Interruption, check_name},
+    batch::{Batch, Interruption, check_credential, check_name},
     state::State,
 };
 
@@ -18,6 +18,7 @@ const MILESTONES_MAX: usize = 16;
 pub(crate) struct Session {
     pub source: String,
     pub owner: u64,
+    pub credential: String,
 }
 
 /// A source's row, taken out to be worked on.
@@ -32,7 +33,9 @@ impl OpenSource {
     }
 
     pub fn new(session: &Session) -> OpenSource {
-        OpenSource { name: session.source.clone(), row: Source { owner: session.owner, ..Source::default() } }
+        let row =
+            Source { owner: session.owner, credential: session.credential.clone(), ..Source::default() };
+        OpenSource { name: session.source.clone(), row }
     }
 
     pub fn store(mut self, state: &mut State) {
@@ -83,21 +86,27 @@ impl Batch<'_> {
         let name = match open.source.as_str() {
             name if !is_new => check_name("source", name).map(|()| open.source)?,
             "" => format!("{ANONYMOUS}{}.{}", self.txn, self.replies.len()),
-            HTTP_SOURCES => format!("{HTTP_SOURCES}.{}.{}", self.txn, self.replies.len()),
+            name if name.starts_with(HTTP_SOURCES) && open.credential.is_empty() => {
+                check_name("source", name).map(|()| format!("{name}.{}.{}", self.txn, self.replies.len()))?
+            }
             name => check_own_name(name).map(|()| open.source)?,
         };
-        let session = Session { source: name, owner: open.owner };
+        let session = Session { source: name, owner: open.owner, credential: open.credential };
         let mut source = match is_new {
             true => {
                 OpenSource::load(self.state, &session.source).unwrap_or_else(|| OpenSource::new(&session))
             }
             false => self.source_of(&session)?,
         };
+        check_credential("source", &source.name, &source.row.credential, &session.credential)?;
         source.row.owner = session.owner;
         if is_new {
             self.check_sinks_have(&source)?;
             source.admit_relay(open.bookmark)?;
             source.note_milestone();
+            if source.is_relayed() {
+                source.row.credential.clone_from(&session.credential);
+            }
         }
         self.note(&format!("source {} opened", source.name));
         let opened = Opened { name: session.source.clone(), source: Some(source.row.clone()), seen: None };

@@ -25,6 +25,8 @@ pub(crate) struct State {
     pub totals: Totals,
     /// The open transaction's packed operations.
     pub ops: Vec<u8>,
+    /// Whether a catalog has been applied since this was last cleared.
+    pub has_new_catalog: bool,
     /// The channel of each output of the open transaction.
     sent: Vec<u32>,
     key: RefCell<Vec<u8>>,
@@ -47,6 +49,7 @@ impl State {
             store,
             totals: Totals::default(),
             ops: Vec::new(),
+            has_new_catalog: false,
             sent: Vec::new(),
             key: RefCell::default(),
         };
@@ -74,6 +77,7 @@ impl State {
                 };
                 // A backup keeps the order too, or it would have to sort its tables when it takes over.
                 if table == CATALOG.id {
+                    self.has_new_catalog = true;
                     self.sort_tables(
                         &prost::Message::decode(value.unwrap_or_default()).map_err(|_| Malformed)?,
                     );
@@ -110,6 +114,11 @@ impl State {
     #[inline]
     pub fn put<K: Key, V: Message>(&mut self, table: u32, key: &K, value: &V) {
         let (key, value) = Op::pack_put(&mut self.ops, table, key, value);
+        self.store.change(table, key, Some(value));
+    }
+
+    pub fn put_encoded(&mut self, table: u32, key: &[u8], value: &[u8]) {
+        Op::Put { table, key, value }.pack(&mut self.ops);
         self.store.change(table, key, Some(value));
     }
 

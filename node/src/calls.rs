@@ -53,6 +53,29 @@ impl Node {
                 let timeline = self.replica.promote()?;
                 self.calls.promotions.push((ticket, timeline));
             }
+            Call::Handover(to) => {
+                self.drive.leading.ok_or_else(not_primary)?;
+                if to.as_ref() != Some(&self.replica.state().name) {
+                    let unfit = format!(
+                        "{} is ready to take over",
+                        to.as_ref().map_or("no backup".into(), |to| format!("no backup named {to}"))
+                    );
+                    self.replica
+                        .has_heir(to.as_deref())
+                        .then_some(())
+                        .ok_or(DenialKind::Invalid.because(unfit))?;
+                    self.handover = Some((to, self.ticks + u64::from(STALL_TICKS)));
+                }
+                self.finish(ticket, Reply::Done);
+            }
+            Call::Found => {
+                self.replica.allow_founding();
+                self.finish(ticket, Reply::Done);
+            }
+            Call::Regroup { members, check_only } => {
+                self.change_members(members, check_only)?;
+                self.finish(ticket, Reply::Done);
+            }
             Call::NextDelivery => self.calls.feeds.get_mut(&ticket).ok_or_else(not_primary)?.is_wanted = true,
             Call::Engine(request) => self.take_request(ticket, request)?,
             Call::ReadLog(_) => self.confirm_lead(ticket, call)?,

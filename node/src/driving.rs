@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use twinlog_engine::{Caller, Command, Event, EventKind, Response};
+use twinlog_engine::{Caller, Command, Event, EventKind, Misfit, Response};
 use twinlog_proto::{Bug, Totals, planted};
 
 use crate::{Effect, Fatal, Node, Notice};
@@ -52,6 +52,12 @@ impl Node {
                 (self.stop, self.stopped_at) = (Some(failure), self.ticks);
                 self.drive.stopped_in = if epoch == self.drive.epoch { txn } else { 0 };
             }
+            EventKind::Fit(misfit) => {
+                if let Some(Misfit::Outdated(why)) = &misfit {
+                    self.notice(Notice::Misfit(why.clone()));
+                }
+                self.misfit = misfit;
+            }
             EventKind::Broken => self.emit(Effect::Fatal(Fatal::Undecodable(txn))),
             EventKind::Batch(payload) if epoch != self.drive.epoch && planted(Bug::StaleBatch) => {
                 self.replica.propose(self.replica.terms().last().index + 1, payload);
@@ -75,7 +81,7 @@ impl Node {
     }
 
     /// Has the engine undo all that is not known to have committed, and sends its callers elsewhere.
-    fn follow(&mut self) {
+    pub(crate) fn follow(&mut self) {
         self.begin_epoch(Command::Follow);
     }
 

@@ -16,8 +16,8 @@ mod transfer;
 
 use twinlog_engine::{Command, Request};
 use twinlog_proto::{
-    Answers, Delivery, Denial, Failure, Leadership, LogPage, MemberId, NodeStatus, Opened, PeerFrame, Piece,
-    Timeline,
+    Answers, Delivery, Denial, Failure, Leadership, LogPage, Member, MemberId, NodeStatus, Opened, PeerFrame,
+    Piece, Timeline,
 };
 use twinlog_txlog::{LogDone, LogJob, Place, SnapshotDone, SnapshotJob};
 
@@ -40,6 +40,8 @@ pub struct Settings {
     pub resume_after_ticks: Option<u64>,
     /// An engine that has stopped keeps the lead for so many ticks, while a sink takes what it has quarantined.
     pub sink_ticks: u64,
+    /// Whether empty nodes form a new cluster without an operator's word.
+    pub founds_itself: bool,
     /// The sizes that replication keeps to.
     pub replication: replication::Limits,
 }
@@ -52,6 +54,7 @@ impl Default for Settings {
             snapshot_every_bytes: 128 << 20,
             unapplied_bytes_max: 4 << 20,
             resume_after_ticks: None,
+            founds_itself: true,
             sink_ticks: u64::from(SILENCE_TICKS),
             replication: replication::Limits::default(),
         }
@@ -101,6 +104,17 @@ pub enum Call {
     Resume,
     /// Begin a new timeline.
     Promote,
+    /// Give the lead to the backup of this name, or to any.
+    Handover(Option<String>),
+    /// Form a new cluster, once every member is found empty.
+    Found,
+    /// Change to these members, if they are others; or only check that it could.
+    Regroup {
+        /// In the order of their names.
+        members: Vec<Member>,
+        /// Whether to change nothing.
+        check_only: bool,
+    },
 }
 
 /// What a client gets.
@@ -153,6 +167,8 @@ pub enum Notice {
     Stopped(Failure),
     #[error("attempt {} at {} failed ({}): {}", .0.attempt, .0.input(), .0.action, .0.error_text())]
     Failed(Failure),
+    #[error("{0}")]
+    Misfit(String),
     #[error("the engine runs again")]
     Resumed,
     #[error("took a snapshot as of transaction {0}")]
@@ -177,6 +193,8 @@ pub enum Notice {
 pub enum Fatal {
     #[error(transparent)]
     Replication(replication::Fatal),
+    #[error("{0}")]
+    Misfit(String),
     #[error("transaction {0} passes its checksum but cannot be decoded")]
     Undecodable(u64),
     #[error("transactions 1 to {trimmed_to} are trimmed, {cause}, and no other node has the state")]

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use twinlog_engine::Command;
-use twinlog_proto::{Failure, Fitness, Leadership};
+use twinlog_engine::{Command, Misfit};
+use twinlog_proto::{Denial, Failure, Fitness, Leadership, Member};
 use twinlog_replication::{self as replication, Replica, SILENCE_TICKS};
 use twinlog_txlog::{LogDone, LogJob, Recovered, Usage};
 
@@ -30,6 +30,10 @@ pub struct Node {
     pub(crate) stop: Option<Failure>,
     /// The tick at which it did.
     pub(crate) stopped_at: u64,
+    /// Why this build cannot run on the cluster's data.
+    pub(crate) misfit: Option<Misfit>,
+    /// The backup that is to get the lead, and the tick at which that is given up.
+    pub(crate) handover: Option<(Option<String>, u64)>,
     pub(crate) timekeeper: Timekeeper,
     pub(crate) is_leaving: bool,
     pub(crate) usage: Option<Usage>,
@@ -52,6 +56,8 @@ impl Node {
             transfers: Transfers::new(random),
             stop: None,
             stopped_at: 0,
+            misfit: None,
+            handover: None,
             timekeeper: Timekeeper::default(),
             is_leaving: false,
             usage: None,
@@ -59,12 +65,20 @@ impl Node {
             ticks: 0,
             effects: VecDeque::new(),
         };
+        if settings.founds_itself {
+            node.replica.allow_founding();
+        }
         cut.into_iter().for_each(|place| node.notice(Notice::CutTail(place)));
         if !node.replica.is_witness() {
             node.load_snapshot();
             node.emit(Effect::Log(LogJob::Measure));
         }
         node
+    }
+
+    /// Changes to these members, if they are others; or only checks that it could.
+    pub fn change_members(&mut self, members: Vec<Member>, check_only: bool) -> Result<(), Denial> {
+        self.replica.change_members(members, check_only)
     }
 
     /// Takes note of an event.
@@ -92,13 +106,16 @@ impl Node {
     /// Acts on all that has happened since the last call.
     pub fn advance(&mut self) {
         self.replica.advance();
+        self.regroup_if_due();
         if !self.replica.is_witness() {
             self.check_state();
             self.drive_engine();
+            self.check_fit();
             self.release_held();
             self.serve_calls();
-            if !self.can_run() && self.is_drained() && !self.awaits_sink() {
-                self.replica.pass_lead();
+            self.handover.take_if(|(_, deadline)| !self.replica.is_leader() || self.ticks > *deadline);
+            if (!self.can_run() || self.handover.is_some()) && self.is_drained() && !self.awaits_sink() {
+                self.replica.pass_lead(self.handover.as_ref().and_then(|(to, _)| to.as_deref()));
             }
             let fitness = Fitness {
                 can_run: self.can_run(),
@@ -132,7 +149,8 @@ impl Node {
         // Its successor may need its vote.
         let is_replaced = self.replica.follows_a_leader();
         self.is_leaving
-            && (is_replaced || !self.replica.has_heir() && (self.is_drained() || !self.replica.is_leader()))
+            && (is_replaced
+                || !self.replica.has_heir(None) && (self.is_drained() || !self.replica.is_leader()))
     }
 
     /// The log is committed and synced here up to this transaction.
@@ -154,7 +172,7 @@ impl Node {
     }
 
     pub(crate) fn can_run(&self) -> bool {
-        self.snapshots.has_state() && self.stop.is_none() && !self.is_leaving
+        self.snapshots.has_state() && self.stop.is_none() && self.misfit.is_none() && !self.is_leaving
     }
 
     pub(crate) fn is_caught_up(&self) -> bool {
@@ -179,8 +197,29 @@ impl Node {
             Some(format!("{name}'s disk is below its reserve"))
         } else if self.settings.needs_two_copies && !self.replica.has_second_copy() {
             Some("min_copies is 2, and no other data node is keeping up".into())
+        } else if self.handover.is_some() {
+            Some("the primary is handing over".into())
         } else {
             self.is_leaving.then(|| "the node is shutting down".into())
+        }
+    }
+
+    /// A build whose schema conflicts with the present one is refused. One that is merely old still keeps a copy.
+    fn check_fit(&mut self) {
+        let is_present = || self.is_caught_up() && self.drive.applied >= self.replica.commit();
+        let has_leader = || self.drive.leading.is_some() || self.replica.follows_a_leader();
+        if let Some(Misfit::Conflict(why)) = self.misfit.as_ref().filter(|_| is_present() && has_leader()) {
+            self.emit(Effect::Fatal(Fatal::Misfit(why.clone())));
+        }
+    }
+
+    /// Members' ids change, so whatever names one is begun anew.
+    fn regroup_if_due(&mut self) {
+        let is_witness = self.replica.is_witness();
+        let is_busy = !is_witness && (self.snapshots.is_loading() || self.transfers.is_writing());
+        if !is_busy && self.replica.regroup() && !is_witness {
+            self.follow();
+            self.forget_transfers();
         }
     }
 

@@ -34,6 +34,10 @@ impl Snapshots {
         self.phase == Phase::Ready
     }
 
+    pub fn is_loading(&self) -> bool {
+        matches!(self.phase, Phase::Loading(_) | Phase::LoadingLast)
+    }
+
     pub fn is_missing(&self) -> bool {
         self.phase == Phase::Missing
     }

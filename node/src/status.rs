@@ -1,17 +1,19 @@
 //! A node's account of itself.
 
+use twinlog_engine::Misfit;
 use twinlog_proto::{Health, LogStatus, NodeStatus, Role};
 use twinlog_replication::Verdict;
 
 use crate::Node;
 
 impl Node {
-    /// This node's own view, without a process id.
+    /// This node's own view, without what only its process knows.
     pub fn status(&self) -> NodeStatus {
         let Verdict { is_protected, mut waiting_for, mut problems } = self.replica.verdict();
         let (state, is_leading) = (self.replica.state(), self.drive.leading.is_some());
         // A stop shows together with its record, and with all that was committed before it.
         let stop = self.stop.clone().filter(|_| self.drive.applied >= self.drive.stopped_in);
+        let stop = self.misfit.as_ref().map(Misfit::failure).or(stop);
         let role = match () {
             () if self.replica.is_witness() => Role::Witness,
             () if stop.is_some() => Role::Stopped,
@@ -22,7 +24,7 @@ impl Node {
         let health = match role {
             Role::Primary if is_protected => Health::Protected,
             Role::Primary => Health::Degraded,
-            Role::Stopped if is_leading && !self.replica.has_heir() => Health::Halted,
+            Role::Stopped if is_leading && !self.replica.has_heir(None) => Health::Halted,
             _ => Health::Unavailable,
         };
         if self.snapshots.is_missing() && role != Role::Witness {
@@ -43,7 +45,9 @@ impl Node {
         NodeStatus {
             name: state.name.clone(),
             role: role.into(),
-            pid: 0,
+            is_ready: !self.is_leaving
+                && if role == Role::Witness { self.replica.is_voter() } else { self.is_caught_up() },
+            members: state.members.clone(),
             leadership: Some(self.leadership),
             health: health.into(),
             stop,
@@ -56,10 +60,12 @@ impl Node {
                 applied_txn: self.drive.applied,
                 snapshot_txn: self.snapshots.txn,
                 bytes: self.usage.map_or(0, |usage| usage.bytes),
+                disk_free_bytes: self.usage.map(|usage| usage.free_bytes),
+                disk_needed_bytes: self.disk_bytes_min(),
             }),
             waiting_for,
             problems,
-            connectors: Vec::new(),
+            ..NodeStatus::default()
         }
     }
 }

@@ -52,6 +52,10 @@ impl Transfers {
         }
     }
 
+    pub fn is_writing(&self) -> bool {
+        self.receiving.as_ref().is_some_and(|receiving| receiving.writing.is_some())
+    }
+
     pub fn stop_serving(&mut self) {
         self.serving.clear();
     }
@@ -71,6 +75,11 @@ impl Node {
         self.transfers.receiving = None;
         self.transfers.rest_until = self.ticks + u64::from(SILENCE_TICKS);
         self.emit(Effect::Snapshot(SnapshotJob::Discard));
+    }
+
+    pub(crate) fn forget_transfers(&mut self) {
+        self.abandon_transfer();
+        self.transfers.stateless.clear();
     }
 
     pub(crate) fn tick_transfers(&mut self) {

@@ -27,6 +27,8 @@ pub enum DenialKind {
     Gone,
     /// A query has run into a limit on time or memory.
     OverLimit,
+    /// The credential is missing, unknown or too weak.
+    Forbidden,
 }
 
 impl DenialKind {
@@ -42,13 +44,15 @@ mod grpc {
 
     use super::{Denial, DenialKind};
 
-    const CODES: [(DenialKind, Code); 6] = [
+    const CODES: [(DenialKind, Code); 8] = [
         (DenialKind::Invalid, Code::InvalidArgument),
         (DenialKind::NotFound, Code::NotFound),
         (DenialKind::Fenced, Code::Aborted),
         (DenialKind::HistoryChanged, Code::FailedPrecondition),
         (DenialKind::Gone, Code::OutOfRange),
         (DenialKind::OverLimit, Code::DeadlineExceeded),
+        (DenialKind::Forbidden, Code::PermissionDenied),
+        (DenialKind::Forbidden, Code::Unauthenticated),
     ];
 
     impl From<Denial> for Status {

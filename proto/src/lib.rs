@@ -28,6 +28,16 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 /// The encoded `FileDescriptorSet` of twinlog's own messages.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// The `.proto` files of the client API, each under its path.
+pub const SOURCES: [(&str, &str); 3] = [
+    ("twinlog/client.proto", include_str!("../twinlog/client.proto")),
+    ("twinlog/log.proto", include_str!("../twinlog/log.proto")),
+    ("twinlog/query.proto", include_str!("../twinlog/query.proto")),
+];
+
+/// The header that carries an operator's reason.
+pub const WHY_HEADER: &str = "twinlog-why-bin";
+
 /// The largest request that a node accepts.
 pub const REQUEST_BYTES_MAX: usize = 32 << 20;
 /// The largest response or peer frame that a client or a node accepts.
@@ -56,6 +66,11 @@ impl Message for () {
 /// A type's name without its package.
 pub fn short_name(type_name: &str) -> &str {
     type_name.rsplit('.').next().unwrap_or(type_name)
+}
+
+/// The name of a Protobuf enum value as commands print it: `ROLE_CATCHING_UP` gives `catching_up`.
+pub fn label(value_name: &str) -> String {
+    value_name.split_once('_').map_or(value_name, |(_, name)| name).to_lowercase()
 }
 
 /// Identifies an input's content, so that a number used twice for different inputs is noticed.
@@ -89,6 +104,15 @@ pub fn running_hash(so_far: u64, content: u64) -> u64 {
 /// A hash of one row. The sum over a table's rows is the same in whatever order they come.
 pub fn row_digest(table: u32, key: &[u8], value: &[u8]) -> u64 {
     xxh3_64_with_seed(value, xxh3_64_with_seed(key, table.into()))
+}
+
+impl Member {
+    /// Tells one list of members from another.
+    pub fn hash_of(members: &[Member]) -> u64 {
+        members.iter().fold(0, |hash, member| {
+            xxh3_64_with_seed(member.name.as_bytes(), hash ^ u64::from(member.witness))
+        })
+    }
 }
 
 impl Entry {

@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
-    Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, KeyPart, Load, Loaded, Message, Number,
-    Queued, Redrive, Remembered, Source, Stop, Strikes, TableInfo, Unreadable,
+    Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, KeyPart, Load, Loaded, Message, Migrating,
+    Number, Queued, Redrive, Remembered, Source, Stop, Strikes, TableInfo, Unreadable,
     key::{Key, Rest},
     packed::Malformed,
 };
@@ -52,6 +52,8 @@ pub const STRIKES: SystemTable<(), Strikes> = table(10, "$strikes");
 pub const RATES: SystemTable<(u64, u64), Number> = table(11, "$rates");
 /// For each source, a ring of the latest [message ids](id_key) in [`KEYS`].
 pub const RECENT_IDS: SystemTable<(String, u64), KeyExpiry> = table(12, "$recent_ids");
+/// One row, while migrations are under way.
+pub const MIGRATING: SystemTable<(), Migrating> = table(13, "$migrating");
 
 /// Something that a failure can stop.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -184,6 +186,7 @@ impl Catalog {
                 STRIKES.info(),
                 RATES.info(),
                 RECENT_IDS.info(),
+                MIGRATING.info(),
             ],
             channels: CHANNELS.map(String::from).into(),
             ..Catalog::default()
@@ -230,4 +233,4 @@ macro_rules! describe {
 }
 
 describe!(Alarm, Answers, Catalog, Cursor, Failure, Held, KeyExpiry, Load, Loaded, Number, Queued);
-describe!(Redrive, Remembered, Source, Stop, Strikes, Unreadable);
+describe!(Migrating, Redrive, Remembered, Source, Stop, Strikes, Unreadable);

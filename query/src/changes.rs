@@ -1,12 +1,13 @@
 //! Each change of one row, with the input that made it.
 
 use serde_json::json;
+use twinlog_client::joined;
 use twinlog_proto::RowHistory;
 
 use crate::{
     History, Out, Result,
     index::Wanted,
-    show::{cause, extend, stamp},
+    show::{cause, stamp},
     state::find,
 };
 
@@ -26,7 +27,7 @@ pub(crate) fn changes(history: &History, row: &RowHistory, out: &mut Out) -> Res
                     .map(|value| codec.message(&codec.catalog().tables[table as usize].value_type, value));
                 let by = settled
                     .map_or(json!({ "source": null, "seq": null }), |settled| json!(cause(codec, settled)));
-                out.line(&stamp(history, &txn, extend(by, json!({ "value": value }))))?;
+                out.line(&stamp(history, &txn, joined(by, json!({ "value": value }))))?;
                 is_found = true;
             }
             Ok(())

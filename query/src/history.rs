@@ -87,7 +87,8 @@ impl History {
         })
     }
 
-    pub(crate) fn all(&self) -> RangeInclusive<u64> {
+    /// Its first transaction to its last.
+    pub fn all(&self) -> RangeInclusive<u64> {
         self.first..=self.last
     }
 

@@ -11,11 +11,12 @@ use std::{
     },
 };
 
-use twinlog_proto::{Denial, DenialKind, Entry, Finding, Question};
+use twinlog_proto::{Denial, DenialKind, Entry, Finding, Question, question::Kind};
 use twinlog_txlog::{Disk, Folder, SNAPSHOT_FILE, past_snapshot, past_snapshots};
 
 use crate::{
     History, Index, Out, Result,
+    backup::Pinned,
     history::open_archive,
     index::{OpenBlock, Wanted},
     txn::Txn,
@@ -87,7 +88,14 @@ impl Tap {
                 has_sent = true;
                 send(finding)
             };
-            let history = self.history(path)?.checked_by(check.clone());
+            let committed = self.committed.load(Relaxed);
+            let pinned =
+                matches!(question.kind, Some(Kind::Export(_))).then(|| Pinned::new(path)).transpose()?;
+            let history = match &pinned {
+                Some(pinned) => History::of_running(&pinned.path, None, committed)?,
+                None => self.history(path)?,
+            };
+            let history = history.checked_by(check.clone());
             match history.answer(question.clone(), &mut Out::new(&mut send)) {
                 Err(Denial { kind: DenialKind::Gone | DenialKind::Unavailable, .. })
                     if !has_sent && reach() != before && tries.next().is_some() => {}
@@ -111,6 +119,7 @@ pub struct Indexer {
 impl Indexer {
     /// The indexer of the node with this folder.
     pub fn new(path: &Path, tap: Arc<Tap>) -> Indexer {
+        Pinned::release(path);
         Indexer { path: path.into(), tap, open: None, has_failed: false, looked_at: (0, 0) }
     }
 

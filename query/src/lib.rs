@@ -3,6 +3,7 @@
 //! It only reads the log, and only what has committed, so it needs nothing of a running node but how far that is.
 //! The index says which stretches of the log can be passed over. Without it every answer is the same, and slower.
 
+mod backup;
 mod changes;
 mod filter;
 mod history;
@@ -18,6 +19,7 @@ mod txn;
 mod verify;
 mod walk;
 
+pub use backup::Import;
 pub use history::History;
 pub use index::Index;
 pub use indexer::{Indexer, Tap};
@@ -39,6 +41,8 @@ impl History {
             Kind::History(row) => changes::changes(self, &row, out),
             Kind::State(table) => state::state_at(self, &table, out),
             Kind::Sql(sql) => sql::run(self, &sql, out),
+            Kind::Terms(_) => state::terms(self, out),
+            Kind::Export(export) => backup::export(self, export.last_txn, out),
             Kind::Verify(range) => verify::verify(self, range, question.txn_min, out),
         }?;
         out.flush()

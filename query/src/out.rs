@@ -29,8 +29,12 @@ impl<'a> Out<'a> {
         if self.lines.len() >= FINDING_BYTES { self.flush() } else { Ok(()) }
     }
 
+    pub(crate) fn send(&mut self, finding: Finding) -> Result<()> {
+        (self.send)(finding)
+    }
+
     pub(crate) fn columns(&mut self, columns: Vec<String>) -> Result<()> {
-        (self.send)(Finding { columns, ..Finding::default() })
+        self.send(Finding { columns, ..Finding::default() })
     }
 
     pub(crate) fn note(&mut self, note: String) -> Result<()> {

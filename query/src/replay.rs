@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
 use prost::Message;
 use serde_json::{Value, json};
-use twinlog_client::Codec;
+use twinlog_client::{Codec, joined};
 use twinlog_engine::{App, Rerun};
 use twinlog_proto::{
     Cause, DenialKind, Failure, Held, InputId, Op, Outcome, Transaction,
@@ -19,7 +19,7 @@ use crate::{
     History, Out, Result,
     history::open_archive,
     index::Wanted,
-    show::{self, extend, stamp},
+    show::{self, stamp},
     state::{load_snapshot, rows_at},
     txn::{Numbering, Settled, Step, Txn},
     unreadable,
@@ -130,7 +130,7 @@ impl<'a> Replay<'a> {
         }
         let codec = self.history.codec(txn.number)?;
         let both = json!({ "recorded": result(codec, recorded), "now": self.describe(recorded, &now) });
-        Ok(Some(Some(stamp(self.history, txn, extend(show::cause(codec, recorded), both)))))
+        Ok(Some(Some(stamp(self.history, txn, joined(show::cause(codec, recorded), both)))))
     }
 
     fn describe(&self, input: &Settled, ran: &Ran) -> Value {
@@ -201,7 +201,7 @@ impl<'a> Replay<'a> {
         let settled =
             Settled { source, seq: *seq, input, effects: &[], outcome: Outcome::Skipped, reason: "" };
         let recorded = json!({ "outcome": if *attempt > 0 { "failed" } else { "parked" }, "reason": failure.error_text() });
-        extend(
+        joined(
             show::cause(&self.codec, &settled),
             json!({ "recorded": recorded, "now": self.describe(&settled, &ran) }),
         )

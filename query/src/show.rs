@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use twinlog_client::Codec;
+use twinlog_client::{Codec, joined};
 use twinlog_proto::{Op, Show, packed::Typed};
 
 use crate::{
@@ -57,15 +57,7 @@ pub(crate) fn stamp(history: &History, txn: &Txn, rest: impl Serialize) -> Value
     if txn.number > history.committed {
         line["in_doubt"] = true.into();
     }
-    extend(line, rest)
-}
-
-pub(crate) fn extend(object: impl Serialize, more: impl Serialize) -> Value {
-    let (mut object, more) = (json!(object), json!(more));
-    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
-        object.extend(more);
-    }
-    object
+    joined(line, rest)
 }
 
 #[derive(Serialize)]

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use prost::Message;
 use serde_json::json;
-use twinlog_client::{Codec, CodecError, time_text};
+use twinlog_client::{Codec, CodecError, ConsumerLag, time_text};
 use twinlog_proto::{
-    Cursor, Denial, DenialKind, Op, Source, StateAt, Totals,
+    Denial, DenialKind, Op, Source, StateAt, Totals,
     key::Key,
     packed::Packed,
     system::{CURSORS, SOURCES},
@@ -154,6 +154,17 @@ fn latest_totals(history: &History) -> std::result::Result<Totals, Denial> {
     Ok(txns.next().transpose()?.and_then(|txn| txn.totals).unwrap_or_default())
 }
 
+pub(crate) fn terms(history: &History, out: &mut Out) -> Result<()> {
+    let starts = open_archive(&history.path)?.manifest().term_starts.clone();
+    for start in starts.iter().filter(|start| history.all().contains(&start.index)) {
+        // A leader's first entry has no time, and goes with the transaction after it.
+        let mut txns = history.walk(start.index..=history.last, &Wanted::All)?;
+        let time = txns.find_map(|txn| txn.map(|txn| txn.time()).transpose()).transpose()?;
+        out.line(&json!({ "term": start.term, "first_txn": start.index, "time": time }))?;
+    }
+    Ok(())
+}
+
 pub(crate) fn overview(history: &History, out: &mut Out) -> Result<()> {
     let (mut archive, catalog, totals) =
         (open_archive(&history.path)?, history.catalog()?, latest_totals(history)?);
@@ -163,10 +174,8 @@ pub(crate) fn overview(history: &History, out: &mut Out) -> Result<()> {
     let channels = (0..)
         .zip(&catalog.channels)
         .map(|(id, name)| json!({ "channel": name, "last_seq": totals.channel_end(id) }));
-    let consumers = decoded(&rows, CURSORS.id).map(|((consumer, channel), Cursor { seq, .. }): ((String, String), _)| {
-        let lag = catalog.channel_id(&channel).map_or(0, |id| totals.channel_end(id)).saturating_sub(seq);
-        json!({ "consumer": consumer, "channel": channel, "seq": seq, "lag": lag, "holds_log": totals.kept_for == consumer })
-    });
+    let consumers =
+        decoded(&rows, CURSORS.id).map(|(key, cursor)| ConsumerLag::new(key, &cursor, catalog, &totals));
     let snapshots = archive.snapshots().map_err(unreadable)?.into_iter().map(|(txn, file)| {
         json!({ "txn": txn, "bytes": history.path.join(file).metadata().map(|about| about.len()).ok() })
     });

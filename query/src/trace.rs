@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use serde_json::{Value, json};
+use twinlog_client::joined;
 use twinlog_client::{Codec, time_text};
 use twinlog_proto::{
     DenialKind, InputId, Op,
@@ -13,7 +14,7 @@ use twinlog_proto::{
 use crate::{
     History, Out, Result,
     index::Wanted,
-    show::{self, extend, stamp},
+    show::{self, stamp},
     txn::{Step, Txn, held_by},
 };
 
@@ -44,7 +45,7 @@ pub(crate) fn trace(history: &History, input: InputId, out: &mut Out) -> Result<
 }
 
 fn event(history: &History, txn: &Txn, name: &str, rest: impl serde::Serialize) -> Value {
-    extend(json!({ "event": name }), stamp(history, txn, rest))
+    joined(json!({ "event": name }), stamp(history, txn, rest))
 }
 
 /// Returns whether the log has anything on it.
@@ -146,10 +147,10 @@ fn trace_timer(
             Ok(())
         })?;
         if let Some((fate, InputId { source, seq })) = end {
-            let line = extend(timer, json!({ "fate": fate, "source": source, "seq": seq }));
+            let line = joined(timer, json!({ "fate": fate, "source": source, "seq": seq }));
             out.line(&event(history, &txn, "timer", line))?;
             return Ok((fate == "fired" && source == TIMER_SOURCE).then_some(InputId { source, seq }));
         }
     }
-    out.line(&extend(json!({ "event": "timer" }), extend(timer, json!({ "fate": "set" })))).map(|()| None)
+    out.line(&joined(json!({ "event": "timer" }), joined(timer, json!({ "fate": "set" })))).map(|()| None)
 }

@@ -16,10 +16,9 @@ pub(crate) struct Election {
 }
 
 impl Replica {
-    /// Gives the lead to a peer that can run handlers and has the whole log, if there is one.
-    pub fn pass_lead(&mut self) {
-        let has_all = |peer: &&Peer| self.matched(peer.id) == self.terms().last().index;
-        let heir = self.peers.iter().filter(has_all).find(|peer| peer.can_take_over());
+    /// Gives the lead to a peer that can run handlers and has the whole log, if there is one. `to` narrows the choice.
+    pub fn pass_lead(&mut self, to: Option<&str>) {
+        let heir = self.heirs(to).find(|peer| self.matched(peer.id) == self.terms().last().index);
         if let Some(heir) = heir.filter(|_| self.leading().is_some()) {
             let (id, name) = (heir.id, heir.member.name.clone());
             self.notice(Notice::PassingLead(name));
@@ -28,8 +27,14 @@ impl Replica {
     }
 
     /// Whether a live peer could take the lead and run handlers.
-    pub fn has_heir(&self) -> bool {
-        self.peers.iter().any(Peer::can_take_over)
+    pub fn has_heir(&self, named: Option<&str>) -> bool {
+        self.heirs(named).next().is_some()
+    }
+
+    fn heirs(&self, named: Option<&str>) -> impl Iterator<Item = &Peer> {
+        self.peers
+            .iter()
+            .filter(move |peer| peer.can_take_over() && named.is_none_or(|name| name == peer.member.name))
     }
 
     /// Whether another member leads, and is live.
@@ -86,7 +91,8 @@ impl Replica {
 
     fn may_lead(&self) -> bool {
         let log = &self.raft.raft.raft_log;
-        matches!(self.state.standing(), Standing::Voter | Standing::Solo)
+        self.is_voter()
+            && self.next_members.is_none()
             && !self.is_witness()
             && !self.writes.is_stalled()
             && Position { term: log.last_term(), index: log.last_index() } >= self.floor()

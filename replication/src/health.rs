@@ -2,7 +2,7 @@
 
 use twinlog_proto::{NUMBER_MAX, Standing};
 
-use crate::{Replica, peer::Peer};
+use crate::{Replica, STALL_TICKS, peer::Peer};
 
 /// A member's view of its cluster.
 #[derive(Debug, Default)]
@@ -44,7 +44,7 @@ impl Replica {
             .iter()
             .filter_map(|peer| peer.report.as_ref().filter(|report| report.leading && peer.is_live()));
         let last = self.terms().last();
-        matches!(self.state.standing(), Standing::Voter | Standing::Solo)
+        self.is_voter()
             && last >= self.floor()
             && leaders.into_iter().all(|leader| last.index >= leader.commit)
     }
@@ -69,6 +69,15 @@ impl Replica {
         } else if let Some((problem, missing)) = self.obstacle().filter(|(_, missing)| !missing.is_empty()) {
             verdict.problems.push(format!("{name} {problem} {}", missing.join(" and ")));
             verdict.waiting_for = missing;
+        }
+        if self.heard_other_group.is_some_and(|tick| self.ticks - tick < STALL_TICKS.into()) {
+            verdict.problems.push(format!("{name} ignores a node that lists other members; stop it if it was removed, or else run `member apply`"));
+        }
+        let are_all_empty = self.peers.iter().all(|peer| peer.standing() == Some(Standing::Empty));
+        if self.state.standing() == Standing::Empty && are_all_empty && self.is_founder() && !self.may_found {
+            verdict
+                .problems
+                .push("every node is empty. If this is a new cluster, form it with `member found`".into());
         }
         if self.peers.is_empty() {
             verdict.problems.push(format!("{name} is the only node, so there is one copy and no backup"));
@@ -95,6 +104,9 @@ impl Replica {
             Standing::Outdated => {
                 ("has an old copy of its folder, and waits to hear what is held by", self.names(cannot_vouch))
             }
+            Standing::Regrouping => {
+                ("has new members, and waits for the same at", self.unheard_of_old_group())
+            }
             _ if self.is_leader() || self.follows_a_leader() || self.is_witness() => return None,
             _ if is_behind => (
                 "lacks transactions that may have committed, and waits for",
@@ -104,7 +116,7 @@ impl Replica {
         })
     }
 
-    fn names(&self, is_meant: impl Fn(&Peer) -> bool) -> Vec<String> {
+    pub(crate) fn names(&self, is_meant: impl Fn(&Peer) -> bool) -> Vec<String> {
         self.peers.iter().filter(|peer| is_meant(peer)).map(|peer| peer.member.name.clone()).collect()
     }
 }

@@ -11,6 +11,7 @@ mod mending;
 mod notice;
 mod peer;
 mod persistence;
+mod regrouping;
 mod replica;
 mod shipping;
 mod standing;

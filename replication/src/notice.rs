@@ -18,6 +18,8 @@ pub enum Notice {
     Joining(u64),
     #[error("every member has joined this timeline, and votes again")]
     Rejoined,
+    #[error("the members are now {0}")]
+    Regrouped(String),
     #[error("leading in term {0}")]
     Leading(u64),
     #[error("no longer leading")]

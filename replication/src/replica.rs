@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use raft::{RawNode, StateRole};
 use twinlog_proto::{
-    Fitness, MemberId, NodeState, PeerFrame, Position, RaftMessage, Standing, Timeline, peer_frame::Body,
+    Fitness, Member, MemberId, NodeState, PeerFrame, Position, RaftMessage, Standing, Timeline,
+    peer_frame::Body,
 };
 use twinlog_txlog::{LogDone, LogJob, Recovered, Terms};
 
@@ -31,6 +32,11 @@ pub struct Replica {
     pub(crate) writes: Writes,
     pub(crate) entries: Entries,
     pub(crate) peers: Vec<Peer>,
+    /// The members that it is about to change to. Until then it takes no part.
+    pub(crate) next_members: Option<Vec<Member>>,
+    /// The tick of the last frame from a node that has other members.
+    pub(crate) heard_other_group: Option<u64>,
+    pub(crate) may_found: bool,
     pub(crate) election: Election,
     pub(crate) mending: Option<Mending>,
     pub(crate) fitness: Fitness,
@@ -51,16 +57,17 @@ impl Replica {
     pub fn new(recovered: Recovered, limits: Limits, seed: u64) -> Replica {
         let Recovered { state, terms, .. } = recovered;
         let mut random = fastrand::Rng::with_seed(seed);
-        let members = || (1..).zip(&state.members);
-        let (id, _) = members().find(|(_, member)| member.name == state.name).expect("a node is a member");
-        let others = members().filter(|(other, _)| *other != id);
+        let (id, peers) = place_among_members(&state, &mut random);
         Replica {
             id,
             limits,
             raft: start_raft(id, &state, terms),
             writes: Writes::new(state.clone()),
             entries: Entries::default(),
-            peers: others.map(|(id, member)| Peer::new(id, member.clone(), random.u64(1..))).collect(),
+            peers,
+            next_members: None,
+            heard_other_group: None,
+            may_found: false,
             election: Election::default(),
             mending: None,
             fitness: Fitness::default(),
@@ -93,7 +100,11 @@ impl Replica {
 
     /// Takes a frame from a peer. Returns its body if that is about state, which is the owner's concern.
     pub fn receive(&mut self, frame: PeerFrame) -> Option<(MemberId, Body)> {
-        let PeerFrame { from, boot, token, echo, timeline, body } = frame;
+        let PeerFrame { from, boot, token, echo, timeline, group, body } = frame;
+        if group != Member::hash_of(&self.state.members) || self.next_members.is_some() {
+            self.heard_other_group = Some(self.ticks);
+            return None;
+        }
         if self.peer(from)?.boot != boot {
             self.on_new_boot(from, boot);
         }
@@ -196,8 +207,14 @@ impl Replica {
     /// Sends a peer a frame.
     pub fn send(&mut self, to: MemberId, body: Body) {
         let (from, boot, timeline) = (self.id, self.boot, timeline_id(&self.writes.saved.timelines));
-        if let Some(&mut Peer { token, their_token: echo, .. }) = self.peer(to) {
-            self.emit(Effect::Send(to, PeerFrame { from, boot, token, echo, timeline, body: Some(body) }));
+        // Others rely on this node's never going back to the members that it had.
+        let is_settled = self.next_members.is_none() && self.writes.saved.members == self.state.members;
+        let group = Member::hash_of(&self.state.members);
+        if let Some(&mut Peer { token, their_token: echo, .. }) = self.peer(to).filter(|_| is_settled) {
+            self.emit(Effect::Send(
+                to,
+                PeerFrame { from, boot, token, echo, timeline, group, body: Some(body) },
+            ));
         }
     }
 
@@ -308,6 +325,14 @@ impl Replica {
             message.map(|message| self.raft.step(message));
         }
     }
+}
+
+/// A node's id, and its peers.
+pub(crate) fn place_among_members(state: &NodeState, random: &mut fastrand::Rng) -> (MemberId, Vec<Peer>) {
+    let members = || (1..).zip(&state.members);
+    let (id, _) = members().find(|(_, member)| member.name == state.name).expect("a node is a member");
+    let others = members().filter(|(other, _)| *other != id);
+    (id, others.map(|(id, member)| Peer::new(id, member.clone(), random.u64(1..))).collect())
 }
 
 /// The id of the latest of these timelines, or 0.

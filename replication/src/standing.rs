@@ -43,6 +43,16 @@ impl Replica {
         Ok(timeline)
     }
 
+    /// Lets this node begin a cluster, if it is the first data node and finds every member empty.
+    pub fn allow_founding(&mut self) {
+        self.may_found = true;
+    }
+
+    /// Whether it has its vote.
+    pub fn is_voter(&self) -> bool {
+        matches!(self.state.standing(), Standing::Voter | Standing::Solo)
+    }
+
     /// The number of the latest timeline that is on the node's disk.
     pub fn saved_timeline(&self) -> u64 {
         self.writes.saved.timelines.last().map_or(0, |timeline| timeline.number)
@@ -60,7 +70,6 @@ impl Replica {
             let (saved, log) = (&self.writes.saved, &self.raft.raft.raft_log);
             let reached = self.terms().at(log.persisted.max(log.committed)).unwrap_or_default();
             let report = Report {
-                members: saved.members.clone(),
                 timelines: saved.timelines.clone(),
                 standing: if self.state.standing() == Standing::Outdated {
                     self.state.standing
@@ -82,7 +91,6 @@ impl Replica {
     pub(crate) fn on_report(&mut self, from: MemberId, report: Report) {
         let (ours, theirs) = (&self.state.timelines, &report.timelines);
         let stranger = match ours.last().zip(theirs.last()) {
-            _ if report.members != self.state.members => Some("lists other members"),
             _ if report.term >= NUMBER_MAX => Some("reports an impossible term"),
             Some(_) if ours[0].id != theirs[0].id => Some("belongs to another cluster"),
             Some((our, their)) if our.number < their.number => return self.on_superseded(*their),
@@ -145,6 +153,7 @@ impl Replica {
             Standing::Cut if ours().any(|report| report.leading && report.term >= self.term()) => {
                 Standing::Voter
             }
+            Standing::Regrouping if self.unheard_of_old_group().is_empty() => Standing::Voter,
             Standing::Joining if voters > 0 => Standing::Voter,
             Standing::Solo => return self.let_others_vote(),
             Standing::Voter if self.term() == 0 && self.is_founder() && voters == all => {
@@ -183,7 +192,7 @@ impl Replica {
     }
 
     fn found(&mut self) {
-        if self.is_founder() {
+        if self.is_founder() && self.may_found {
             self.state.timelines = vec![Timeline { number: 1, id: self.random.u64(1..), fork: 0 }];
             self.state.set_standing(Standing::Voter);
             self.notice(Notice::Founded);

@@ -1,24 +1,24 @@
 //! `twinlog.toml`.
 
 mod connectors;
+mod credentials;
+mod nodes;
 
 use std::{
-    collections::BTreeSet,
     fs,
-    net::SocketAddr,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use bytesize::ByteSize;
+pub use credentials::{Credential, NODES_CREDENTIAL, Right};
+pub use nodes::NodeConfig;
 use serde::Deserialize;
 use toml::Spanned;
+use twinlog_client::{Access, Client};
 use twinlog_engine::{Action, App, Limits, Policy, Rule};
 use twinlog_node::SILENCE_TICKS;
-use twinlog_proto::{
-    Member,
-    system::{CHANNELS, QUARANTINE_CHANNEL},
-};
+use twinlog_proto::system::{CHANNELS, QUARANTINE_CHANNEL};
 use twinlog_txlog::LogLimits;
 
 /// How long an engine that has quarantined an input waits for a sink to take it.
@@ -68,26 +68,19 @@ pub struct Config {
     /// A node that is silent for this long is taken for dead.
     #[serde(with = "humantime_serde")]
     pub silence_timeout: Duration,
+    /// A node has at most so many clients' connections.
+    pub max_connections: usize,
+    /// A client must send a request's head, and then its body, within this time each.
+    #[serde(with = "humantime_serde")]
+    pub request_timeout: Duration,
+    /// The folder of certificates, keys and tokens.
+    pub keys: PathBuf,
+    /// Who may call. With any, all connections have TLS.
+    #[serde(rename = "credential")]
+    pub credentials: Vec<Credential>,
     /// The nodes.
     #[serde(rename = "node")]
     pub nodes: Vec<NodeConfig>,
-}
-
-/// One node of a cluster.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NodeConfig {
-    /// Its name.
-    pub name: String,
-    /// Where it serves clients.
-    pub listen: SocketAddr,
-    /// Where it hears the other nodes.
-    pub peer: SocketAddr,
-    /// Its folder, if that is not `data/NAME`.
-    pub data: Option<PathBuf>,
-    /// Whether it only votes.
-    #[serde(default)]
-    pub witness: bool,
 }
 
 /// Settings that cannot be used.
@@ -119,15 +112,12 @@ impl Default for Config {
             retain: ByteSize(LogLimits::default().retain_bytes),
             disk_reserve: ByteSize(twinlog_node::Settings::default().disk_reserve_bytes),
             silence_timeout: Duration::from_millis(200),
+            max_connections: 10_000,
+            request_timeout: Duration::from_secs(30),
+            keys: "keys".into(),
+            credentials: Vec::new(),
             nodes: Vec::new(),
         }
-    }
-}
-
-impl NodeConfig {
-    /// The URL at which clients reach the node.
-    pub fn url(&self) -> String {
-        format!("http://{}", self.listen)
     }
 }
 
@@ -144,16 +134,20 @@ impl Config {
             }
             _ => error.to_string(),
         });
-        let config = text.and_then(|text| Config::parse(&text));
-        config
-            .map(|config| Config { folder: folder.into(), ..config })
-            .map_err(|cause| ConfigError { path, cause })
+        Config::parse(folder, &text.map_err(|cause| ConfigError { path, cause })?)
     }
 
-    fn parse(text: &str) -> Result<Config, String> {
+    /// Reads and checks a text, as if it were the file in `folder`.
+    pub fn parse(folder: &Path, text: &str) -> Result<Config, ConfigError> {
+        let config = Config::parse_text(text).map(|config| Config { folder: folder.into(), ..config });
+        config.map_err(|cause| ConfigError { path: folder.join(Config::FILE), cause })
+    }
+
+    fn parse_text(text: &str) -> Result<Config, String> {
         let config: Config = toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())?;
-        let config = Config { text: text.into(), ..config };
-        config.check_nodes()?;
+        let (is_secure, mut config) = (config.is_secure(), Config { text: text.into(), ..config });
+        config.nodes.iter_mut().for_each(|node| node.uses_tls = is_secure);
+        config.check_nodes().and(config.check_credentials())?;
         let data_nodes = config.nodes.iter().filter(|node| !node.witness).count();
         let rules = [
             (!config.app.is_empty(), "app must name the application"),
@@ -165,6 +159,8 @@ impl Config {
                 (100..=86_400_000).contains(&config.handler_timeout.as_millis()),
                 "handler_timeout is from 100ms to 24h",
             ),
+            ((16..=1_000_000).contains(&config.max_connections), "max_connections is from 16 to 1000000"),
+            ((1..=3600).contains(&config.request_timeout.as_secs()), "request_timeout is from 1s to 1h"),
             (config.retain >= ByteSize::mib(1), "retain is at least 1 MiB"),
             (
                 (40..=60_000).contains(&config.silence_timeout.as_millis()),
@@ -198,66 +194,9 @@ impl Config {
         ConfigError { path: self.folder.join(Config::FILE), cause }
     }
 
-    fn check_nodes(&self) -> Result<(), String> {
-        let witnesses = self.nodes.iter().filter(|node| node.witness).count();
-        if !matches!((self.nodes.len() - witnesses, witnesses), (1..=3, 0) | (2, 1)) {
-            return Err("the [[node]] tables must describe 1, 2 or 3 data nodes, or 2 and a witness".into());
-        }
-        let mut used = BTreeSet::new();
-        for node in &self.nodes {
-            let name = &node.name;
-            if name.is_empty()
-                || !name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
-            {
-                return Err(format!("a node's name is made of letters, digits, - and _, unlike {name:?}"));
-            }
-            if let Some(address) = [node.listen, node.peer]
-                .iter()
-                .find(|address| !address.ip().is_loopback() || address.port() == 0)
-            {
-                return Err(format!(
-                    "node {name} cannot use {address}: without authentication, nodes listen only on fixed loopback ports"
-                ));
-            }
-            let folder = format!(
-                "folder {}",
-                self.data_folder(node)
-                    .components()
-                    .filter(|part| *part != Component::CurDir)
-                    .collect::<PathBuf>()
-                    .display()
-            );
-            for thing in [
-                format!("name {name}"),
-                format!("address {}", node.listen),
-                format!("address {}", node.peer),
-                folder,
-            ] {
-                if let Some(thing) = used.replace(thing) {
-                    return Err(format!("the {thing} is used twice"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Where a node keeps its data.
-    pub fn data_folder(&self, node: &NodeConfig) -> PathBuf {
-        self.folder.join(node.data.clone().unwrap_or_else(|| Path::new("data").join(&node.name)))
-    }
-
-    /// The nodes in the order of their ids, which is that of their names.
-    pub(crate) fn nodes_by_id(&self) -> Vec<&NodeConfig> {
-        let mut nodes: Vec<_> = self.nodes.iter().collect();
-        nodes.sort_by_key(|node| &node.name);
-        nodes
-    }
-
-    pub(crate) fn members(&self) -> Vec<Member> {
-        self.nodes_by_id()
-            .iter()
-            .map(|node| Member { name: node.name.clone(), witness: node.witness })
-            .collect()
+    /// A client of the cluster, whose nodes are in the order of the file.
+    pub fn client(&self, access: &Access) -> twinlog_client::Result<Client> {
+        Client::with_access(self.nodes.iter().map(NodeConfig::url), access)
     }
 
     pub(crate) fn tick(&self) -> Duration {
@@ -277,6 +216,7 @@ impl Config {
         let settings = twinlog_node::Settings::default();
         let ticks = |time: Duration| time.div_duration_f64(self.tick()).ceil() as u64;
         twinlog_node::Settings {
+            founds_itself: self.nodes.iter().all(NodeConfig::is_on_loopback),
             needs_two_copies: self.min_copies == 2,
             disk_reserve_bytes: self.disk_reserve.0,
             snapshot_every_bytes: settings.snapshot_every_bytes.min(self.retain.0),
@@ -301,6 +241,11 @@ impl Config {
             limits: Limits { input_bytes_max, held_bytes_max, ..Limits::default() },
         }
     }
+}
+
+fn is_plain_name(name: &str) -> bool {
+    (1..=64).contains(&name.len())
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
 }
 
 fn line_of<T>(text: &str, table: &Spanned<T>) -> usize {

@@ -13,12 +13,13 @@ use tokio::{
     sync::{mpsc, watch},
     time::{Instant, MissedTickBehavior, interval, sleep},
 };
-use twinlog_engine::Command;
+use twinlog_engine::{Command, EventKind};
 use twinlog_node::{Call, Effect, Event, Node, Notice, Reply, Ticket};
 use twinlog_proto::{Denial, DenialKind, Leadership};
 use twinlog_query::Tap;
 
 use crate::{
+    metrics::CommitTimer,
     peers::Links,
     workers::{Workers, clocks},
 };
@@ -106,6 +107,7 @@ pub(crate) struct Hub {
     leadership: watch::Sender<Leadership>,
     deadline: Option<Instant>,
     tap: Arc<Tap>,
+    timer: CommitTimer,
 }
 
 impl Hub {
@@ -113,10 +115,28 @@ impl Hub {
         let ((sender, messages), (leadership, watcher)) =
             (mpsc::unbounded_channel(), watch::channel(Leadership::default()));
         let handle = Handle { messages: sender, tickets: Arc::default(), leadership: watcher };
-        (Hub { node, messages, lines: HashMap::new(), leadership, deadline: None, tap }, handle)
+        (
+            Hub {
+                node,
+                messages,
+                lines: HashMap::new(),
+                leadership,
+                deadline: None,
+                tap,
+                timer: CommitTimer::default(),
+            },
+            handle,
+        )
     }
 
-    pub async fn run(mut self, tick: Duration, workers: Workers, links: Links) -> anyhow::Result<()> {
+    /// Once the node has left, it waits for `last_requests`.
+    pub async fn run(
+        mut self,
+        tick: Duration,
+        workers: Workers,
+        mut links: Links,
+        last_requests: impl AsyncFnOnce(),
+    ) -> anyhow::Result<()> {
         let mut ticks = interval(tick);
         // After a pause, peers get their full time to be heard again.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -131,12 +151,15 @@ impl Hub {
             }
             self.node.advance();
             while let Some(effect) = self.node.poll() {
-                self.carry_out(effect, &workers, &links)?;
+                self.carry_out(effect, &workers, &mut links)?;
             }
+            self.timer.on_committed(self.node.committed_as_primary());
             self.tap.committed.store(self.node.committed(), Ordering::Relaxed);
             self.tap.has_backup.store(self.node.has_backup(), Ordering::Relaxed);
             self.tap.disk_bytes_min.store(self.node.disk_bytes_min(), Ordering::Relaxed);
         }
+        drop(self);
+        last_requests().await;
         sleep(LINGER).await;
         Ok(())
     }
@@ -147,6 +170,9 @@ impl Hub {
                 match &event {
                     Event::Hangup(ticket) => drop(self.lines.remove(ticket)),
                     Event::Leave => self.deadline = Some(Instant::now() + LEAVE_DEADLINE),
+                    Event::Engine(twinlog_engine::Event { txn, kind: EventKind::Batch(_), .. }) => {
+                        self.timer.on_built(*txn)
+                    }
                     _ => {}
                 }
                 self.node.handle(event);
@@ -158,7 +184,7 @@ impl Hub {
     }
 
     /// A worker or a client that has gone takes nothing more, and says so by itself.
-    fn carry_out(&mut self, effect: Effect, workers: &Workers, links: &Links) -> anyhow::Result<()> {
+    fn carry_out(&mut self, effect: Effect, workers: &Workers, links: &mut Links) -> anyhow::Result<()> {
         match effect {
             Effect::Send(to, frame) => links.send(to, frame),
             Effect::Engine(command) => {
@@ -192,6 +218,7 @@ fn log(notice: &Notice) {
         | Notice::CutTail(_)
         | Notice::SnapshotDamaged(_)
         | Notice::SnapshotFailed(_)
+        | Notice::Misfit(_)
         | Notice::DiskLow
         | Notice::Replication(Damaged(_) | DiskStalled | OutOfStep(_) | Outdated) => tracing::warn!("{text}"),
         _ => tracing::info!("{text}"),

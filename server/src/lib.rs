@@ -5,50 +5,63 @@
 
 mod config;
 mod grpc;
+mod guard;
 mod http;
 mod hub;
+mod listener;
+mod metrics;
 mod peers;
 mod questions;
 mod session;
+mod setup;
+mod survey;
+mod tls;
 mod watchdog;
 mod wire;
 mod workers;
 
-use std::{future::ready, io, net::SocketAddr, os::fd::AsRawFd, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
-use futures_util::{FutureExt, Stream, TryStreamExt};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use axum::middleware;
+use futures_util::FutureExt;
 use tokio::{
-    net::{TcpListener, TcpStream},
-    signal::unix::{SignalKind, signal},
-};
-use tonic::{
-    service::Routes,
-    transport::{Server, server::TcpIncoming},
+    signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
 };
 use twinlog_client::Client;
 use twinlog_connectors::{Connectors, Kinds};
 use twinlog_engine::{App, Engine, SharedMarks};
 use twinlog_node::{Event, Node};
-use twinlog_proto::{Member, NodeState};
+use twinlog_proto::NodeState;
 use twinlog_query::Tap;
 use twinlog_txlog::{Folder, Log, SnapshotFile};
 
-pub use config::{Config, ConfigError, NodeConfig};
+pub use config::{Config, ConfigError, Credential, NODES_CREDENTIAL, NodeConfig, Right};
+pub use survey::{STATUS_PATIENCE, Survey};
+pub use tls::certified_name;
 
-use crate::{hub::Hub, questions::Questions, watchdog::MarkFile, workers::Workers};
-
-const SPARE_DESCRIPTORS: u64 = 64;
+use crate::{
+    grpc::Api,
+    hub::{Handle, Hub},
+    listener::Port,
+    peers::Links,
+    questions::Questions,
+    setup::{Current, Setup},
+    tls::Tls,
+    watchdog::MarkFile,
+    workers::Workers,
+};
 
 /// Runs the node `me` of a cluster until it is told to end, or cannot go on.
 pub async fn run(app: App, kinds: &Kinds, config: &Config, me: &NodeConfig) -> anyhow::Result<()> {
     config.check_rules(&app)?;
     let reconnect_rules = config.reconnect_rules(kinds)?;
     let connectors = if me.witness { Vec::new() } else { config.connectors(&app, kinds)? };
+    let (tls, current) = (Tls::load(config, me)?, Current::new(Setup::new(config.clone(), &me.name)?));
     twinlog_engine::capture_handler_panics();
-    let told_to_end = told_to_end()?;
-    let (clients, members) = (listen(me.listen).await?, listen(me.peer).await?);
+    let (told_to_end, told_to_reload) = (told_to_end()?, signal(SignalKind::hangup())?);
+    let (clients, members) = (Port::open(me.listen).await?, Port::open(me.peer).await?);
 
     let path = config.data_folder(me);
     let in_folder = || format!("in {}", path.display());
@@ -56,45 +69,52 @@ pub async fn run(app: App, kinds: &Kinds, config: &Config, me: &NodeConfig) -> a
     let Ok(_lock) = folder.lock() else { bail!("another node is running {}", in_folder()) };
     let fresh = NodeState { name: me.name.clone(), members: config.members(), ..NodeState::default() };
     let (log, recovered) =
-        Log::open(folder, config.log_limits(), fresh.clone(), fastrand::u64(..)).with_context(in_folder)?;
-    ensure!(
-        (&recovered.state.name, &recovered.state.members) == (&fresh.name, &fresh.members),
-        "{} holds the data of {}, but twinlog.toml describes {}",
-        path.display(),
-        describe(&recovered.state),
-        describe(&fresh),
-    );
+        Log::open(folder, config.log_limits(), fresh, fastrand::u64(..)).with_context(in_folder)?;
+    let owner = &recovered.state.name;
+    ensure!(*owner == me.name, "{} holds the data of node {owner}, not of {}", path.display(), me.name);
+    let mut node = Node::new(recovered, config.node_settings(), fastrand::u64(..));
+    node.change_members(config.members(), false).with_context(in_folder)?;
 
-    let tap = Arc::<Tap>::default();
+    let (tap, version) = (Arc::<Tap>::default(), app.catalog().version);
     let questions = (!me.witness).then(|| Questions::start(&path, tap.clone())).transpose()?;
-    let (hub, handle) = Hub::new(Node::new(recovered, config.node_settings(), fastrand::u64(..)), tap);
+    let (hub, handle) = Hub::new(node, tap);
     let marks: SharedMarks = Arc::new(MarkFile::open(&path).with_context(in_folder)?);
     let engine =
         Engine::new(Arc::new(app), config.engine_settings(&me.name), marks.clone(), fastrand::u64(..));
     tokio::spawn(watchdog::watch(marks, config.handler_timeout, handle.clone()));
     let workers = Workers::spawn(engine, log, SnapshotFile::new(Folder::open(&path)?), &handle)?;
-    let links = peers::connect(config, me, members, &handle);
-    let leave = handle.clone();
+    let links = Links::new(members, tls.clone(), current.clone(), handle.clone());
+    let (leave, setups) = (handle.clone(), current.clone());
     tokio::spawn(told_to_end.map(move |()| leave.tell(Event::Leave)));
-    let url = me.url();
-    let connectors =
-        Connectors::start(connectors, &reconnect_rules, &handle.leadership, move || Client::new([&url]))?;
-    let routes =
-        grpc::routes(handle, questions, connectors).await?.into_axum_router().merge(http::routes(config));
-    let api = Server::builder()
-        .accept_http1(true)
-        .initial_stream_window_size(2 << 20)
-        .initial_connection_window_size(16 << 20)
-        .max_concurrent_streams(16_384)
-        .max_frame_size(1 << 20)
-        .http2_keepalive_interval(Some(Duration::from_secs(30)))
-        .add_routes(Routes::from(http::guard(routes)))
-        .serve_with_incoming(accept(clients));
+    tokio::spawn(reload_when_told(told_to_reload, current.clone(), handle.clone()));
+    let dial = move || Client::with_access([setups.get().me().url()], &setups.get().access);
+    let connectors = Connectors::start(connectors, &reconnect_rules, &handle.leadership, dial)?;
+
+    let api = Api {
+        node: handle.clone(),
+        current: current.clone(),
+        questions,
+        connectors,
+        version,
+        room: Default::default(),
+    };
+    let routes = http::routes(config, handle, api.routes().await?.into_axum_router());
+    let (routes, (end, ended)) =
+        (routes.layer(middleware::from_fn_with_state(current.clone(), guard::check)), oneshot::channel());
+    let serving = tokio::spawn(listener::serve(clients, routes, tls, current, ended.map(drop)));
     tracing::info!("serving on {}", me.url());
-    tokio::spawn(api);
-    hub.run(config.tick(), workers, links)
+    let stopped = || format!("node {} stopped {}", me.name, in_folder());
+    hub.run(config.tick(), workers, links, async || drop((end.send(()), serving.await)))
         .await
-        .with_context(|| format!("node {} stopped {}", me.name, in_folder()))
+        .with_context(stopped)
+}
+
+async fn reload_when_told(mut told: Signal, current: Current, node: Handle) {
+    while told.recv().await.is_some() {
+        if let Err(denial) = current.reload(&node, None, false).await {
+            tracing::error!("goes on with the settings that it had: {denial}");
+        }
+    }
 }
 
 /// Takes over SIGTERM and SIGINT, and returns a future that waits for either.
@@ -106,24 +126,4 @@ pub fn told_to_end() -> io::Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
-}
-
-async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
-}
-
-/// Clients' connections. They are turned away before they use up the descriptors that the log needs.
-fn accept(listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
-    let limit = getrlimit(Resource::Nofile);
-    let raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    let allowed = if raised.is_ok() { limit.maximum } else { limit.current }.unwrap_or(u64::MAX);
-    // A new descriptor is always the lowest that is free.
-    let has_room = move |stream: &TcpStream| stream.as_raw_fd() as u64 + SPARE_DESCRIPTORS < allowed;
-    TcpIncoming::from(listener).with_nodelay(Some(true)).try_filter(move |stream| ready(has_room(stream)))
-}
-
-fn describe(state: &NodeState) -> String {
-    let name =
-        |member: &Member| format!("{}{}", member.name, if member.witness { " (a witness)" } else { "" });
-    format!("node {} of {}", state.name, state.members.iter().map(name).collect::<Vec<_>>().join(", "))
 }

@@ -7,9 +7,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Status, Streaming};
 use twinlog_engine::Request;
 use twinlog_node::{Call, Reply};
-use twinlog_proto::{Inputs, ProduceRequest, ProduceResponse, produce_request, produce_response};
+use twinlog_proto::{
+    Inputs, Message, Open, ProduceRequest, ProduceResponse, Redrive, produce_request, produce_response,
+};
 
-use crate::{grpc::unexpected, hub::Line};
+use crate::{
+    Right,
+    grpc::{Asker, unexpected},
+    hub::Line,
+};
 
 /// How much of one stream's inputs may wait for the engine.
 const STREAM_BYTES_MAX: usize = 16 << 20;
@@ -57,6 +63,8 @@ impl AsRef<[u8]> for Waiting {
 
 pub(crate) struct Session {
     line: Line,
+    asker: Asker,
+    has_redriven: bool,
     requests: Streaming<ProduceRequest>,
     room: Room,
     /// A request that has been read, and has no room yet.
@@ -66,8 +74,17 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub fn new(line: Line, requests: Streaming<ProduceRequest>, room: Room) -> Session {
-        Session { line, requests, room, next: None, has_opened: false, is_sending: true }
+    pub fn new(line: Line, asker: Asker, requests: Streaming<ProduceRequest>, room: Room) -> Session {
+        Session {
+            line,
+            asker,
+            has_redriven: false,
+            requests,
+            room,
+            next: None,
+            has_opened: false,
+            is_sending: true,
+        }
     }
 
     /// Passes requests on until there is a response. Between calls it neither reads nor queues for room, so a
@@ -82,14 +99,30 @@ impl Session {
                 request = self.requests.message(), if bytes.is_none() && self.is_sending => {
                     let request = request?;
                     (self.is_sending, self.next) = (request.is_some(), request.and_then(|request| request.body));
+                    self.check_redrives().await?;
                 }
             }
         }
     }
 
+    /// A redrive travels as an input, but is an operator's action.
+    async fn check_redrives(&mut self) -> Result<(), Status> {
+        if let Some(produce_request::Body::Inputs(frame)) = &self.next
+            && frame.types.iter().any(|name| name == Redrive::NAME)
+            && !self.has_redriven
+        {
+            self.asker.0.check(Right::Admin)?;
+            self.asker.asks_to("redrive held inputs").await;
+            self.has_redriven = true;
+        }
+        Ok(())
+    }
+
     fn pass_on(&mut self, room: Permits) -> Result<(), Status> {
         let request = match (self.next.take(), std::mem::replace(&mut self.has_opened, true)) {
-            (Some(produce_request::Body::Open(open)), false) => Request::Open(open),
+            (Some(produce_request::Body::Open(open)), false) => {
+                Request::Open(Open { credential: self.asker.0.binding(), ..open })
+            }
             (Some(produce_request::Body::Inputs(frame)), true) => Request::Inputs(Inputs {
                 inputs: Bytes::from_owner(Waiting { inputs: frame.inputs, _room: room }),
                 ..frame

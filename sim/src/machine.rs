@@ -133,6 +133,7 @@ impl World<'_> {
             snapshot_every_bytes: 4096,
             unapplied_bytes_max: UNAPPLIED_BYTES_MAX,
             sink_ticks: 20,
+            founds_itself: true,
             resume_after_ticks: scenario.is_tight.then_some(8),
             replication,
         };

@@ -38,9 +38,9 @@ impl Rabbit {
         let mut rabbit =
             Rabbit { connection: None, runtime: runtime(), server, published: 0, delivered: BTreeMap::new() };
         rabbit.start();
-        ["in", "out", "held"].iter().for_each(|name| {
-            rabbit.declare(name, &[("x-queue-type", AMQPValue::LongString("quorum".into()))])
-        });
+        let quorum = ("x-queue-type", AMQPValue::LongString("quorum".into()));
+        rabbit.declare("in", &[quorum.clone(), ("x-single-active-consumer", AMQPValue::Boolean(true))]);
+        ["out", "held"].iter().for_each(|name| rabbit.declare(name, std::slice::from_ref(&quorum)));
         Some(rabbit)
     }
 

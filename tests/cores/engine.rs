@@ -33,7 +33,7 @@ fn an_idle_anonymous_source_expires_and_is_then_refused() {
     let mut come_back_after = |hours| {
         primary.pass(hours);
         let open =
-            Open { source: primary.source.clone(), owner: 0, seen: Some(Seen::default()), bookmark: None };
+            Open { source: primary.source.clone(), owner: 0, seen: Some(Seen::default()), ..Open::default() };
         primary
             .run(Command::Call(Caller::Client(2), Request::Open(open)))
             .remove(0)

@@ -45,7 +45,8 @@ pub fn folder_or_skip(variable: &str, content: &str) -> Option<PathBuf> {
     let folder = std::env::var_os(variable).map(PathBuf::from);
     if folder.is_none() {
         // Written past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "skipped: {variable} names no folder with {content}").unwrap();
+        let notice = format!("skipped: {variable} names no folder with {content}\n");
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
     }
     folder
 }

@@ -22,9 +22,9 @@ pub struct Rabbit {
 
 fn table(fields: &[(&str, &str)]) -> FieldTable {
     let mut table = FieldTable::default();
-    fields
-        .iter()
-        .for_each(|(key, value)| drop(table.insert((*key).into(), AMQPValue::LongString((*value).into()))));
+    for (key, value) in fields {
+        table.insert((*key).into(), AMQPValue::LongString((*value).into()));
+    }
     table
 }
 

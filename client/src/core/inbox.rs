@@ -152,6 +152,12 @@ impl Inbox {
         let request = &mut self.request;
         (request.from_seq, request.from_txn) = (request.from_seq, request.from_txn).max((seq + 1, txn));
         let seen = request.seen.map(|seen| Seen { txn, ..seen });
-        AcknowledgeRequest { channel: request.channel.clone(), consumer: request.consumer.clone(), seq, seen }
+        AcknowledgeRequest {
+            channel: request.channel.clone(),
+            consumer: request.consumer.clone(),
+            seq,
+            seen,
+            credential: String::new(),
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use serde::Deserialize;
 use tokio::time::sleep;
-use twinlog_client::{Bookmark, Client, DenialKind, Error::Denied, Output, Seen, Subscription};
+use twinlog_client::{Access, Bookmark, Client, DenialKind, Error::Denied, Output, Seen, Subscription};
 
 use crate::{
     Format, Incoming, Inlet, Link, Outlet, Result, Sink, Source, async_trait, link::cluster_error,
@@ -21,8 +21,10 @@ const LAG_EVERY: Duration = Duration::from_millis(500);
 pub(super) struct Cluster {}
 
 fn other_cluster(link: &Link) -> Result<Client> {
-    link.tls(false)?;
-    Ok(Client::new(link.urls().iter().map(|url| url.as_str()))?.with_timeout(PATIENCE))
+    let authority =
+        link.tls(link.urls()[0].scheme() == "https")?.ca.as_ref().map(std::fs::read_to_string).transpose()?;
+    let access = Access { authority, token: link.login().map(|(_, password)| password), why: None };
+    Ok(Client::with_access(link.urls().iter().map(|url| url.as_str()), &access)?.with_timeout(PATIENCE))
 }
 
 #[async_trait(?Send)]

@@ -9,6 +9,7 @@ use prost::Message;
 use serde_json::json;
 use tokio::{sync::mpsc, time::Instant};
 use twinlog_client::{Client, Outcome, Producer, Receipt};
+use twinlog_server::Survey;
 
 use super::{Cluster, positive};
 use crate::output;
@@ -200,13 +201,8 @@ async fn measure(
 
 async fn postings(cluster: &Cluster, codec: &twinlog_client::Codec) -> u64 {
     let channel = codec.catalog().channel_id("postings").unwrap_or_default();
-    cluster
-        .statuses()
-        .await
-        .into_iter()
-        .filter_map(|status| Some(status?.totals?.channel_end(channel)))
-        .max()
-        .unwrap_or(0)
+    let survey = Survey::take(&cluster.config, &cluster.client).await;
+    survey.newest().and_then(|status| Some(status.totals.as_ref()?.channel_end(channel))).unwrap_or(0)
 }
 
 async fn read_postings(client: &Client, from: u64, read: &mut u64) -> anyhow::Result<()> {

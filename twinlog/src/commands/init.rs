@@ -8,9 +8,14 @@ use std::{
 
 use anyhow::Context;
 use twinlog_engine::Action;
-use twinlog_server::Config;
+use twinlog_server::{Config, NODES_CREDENTIAL};
 
+use super::{credential, keys, member};
 use crate::{Program, program::bad_use};
+
+/// The credentials that a secure cluster starts with.
+const CREDENTIALS: [(&str, &str); 4] =
+    [("admin", "admin"), ("sender", "send"), ("reader", "read"), (NODES_CREDENTIAL, "admin")];
 
 #[derive(clap::Args)]
 pub(super) struct Init {
@@ -23,7 +28,7 @@ pub(super) struct Init {
     /// stop-partition or stop-source
     #[arg(long, value_name = "ACTION", default_value_t)]
     on_failure: Action,
-    /// The first of the loopback ports to use
+    /// The first of the ports to use
     #[arg(long, value_name = "N", default_value_t = 7400, value_parser = clap::value_parser!(u16).range(1..=65526))]
     base_port: u16,
     /// Leave the witness out of a pair, so that a dead node needs an operator
@@ -32,6 +37,15 @@ pub(super) struct Init {
     /// How many nodes hold data. Only a pair has a witness
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=3))]
     data_nodes: u8,
+    /// Each node's host name or address, the witness's last. The cluster then has TLS and credentials
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
+    hosts: Vec<String>,
+    /// Have TLS and credentials on loopback too
+    #[arg(long)]
+    secure: bool,
+    /// The folder for the nodes' folders
+    #[arg(long, value_name = "DIR", default_value = "data")]
+    data_in: PathBuf,
 }
 
 impl Init {
@@ -43,13 +57,43 @@ impl Init {
         if path.exists() {
             return Err(bad_use(format!("{} exists already", path.display())));
         }
-        let write = || {
-            fs::create_dir_all(&folder)
-                .and_then(|()| File::create_new(&path)?.write_all(self.text(&app).as_bytes()))
-        };
+        if !self.hosts.is_empty() && self.hosts.len() != self.names().len() {
+            return Err(bad_use(format!("--hosts needs one host for each of {}", self.names().join(", "))));
+        }
+        let is_secure = self.secure || !self.hosts.is_empty();
+        let tokens = CREDENTIALS
+            .iter()
+            .filter(|_| is_secure)
+            .map(|(name, right)| Ok((*name, *right, keys::new_token()?)));
+        let tokens = tokens.collect::<anyhow::Result<Vec<_>>>()?;
+        let credentials =
+            tokens.iter().map(|(name, right, token)| credential::table(name, &[right.to_string()], token));
+        let text = self.text(&app) + &credentials.collect::<String>();
+        let config = Config::parse(&folder, &text)?;
+        if is_secure {
+            keys::found_authority(&config)?;
+            config.nodes.iter().try_for_each(|node| keys::certify(&config, node))?;
+            tokens
+                .iter()
+                .try_for_each(|(name, _, token)| keys::write(&config, &format!("{name}.token"), token))?;
+        }
+        let write =
+            || fs::create_dir_all(&folder).and_then(|()| File::create_new(&path)?.write_all(text.as_bytes()));
         write().with_context(|| format!("cannot write {}", path.display()))?;
-        eprintln!("wrote {}; start the nodes with `up` in that folder", path.display());
+        match self.hosts.is_empty() {
+            true => eprintln!("wrote {}; start the nodes with `up` in that folder", path.display()),
+            false => eprintln!(
+                "wrote {}. {}. Start each with `node NAME`, and then run `member found`.",
+                path.display(),
+                member::WHAT_TO_COPY
+            ),
+        }
         Ok(())
+    }
+
+    fn names(&self) -> Vec<&'static str> {
+        let witness = (self.data_nodes == 2 && !self.no_witness).then_some("witness");
+        ["a", "b", "c"].into_iter().take(self.data_nodes.into()).chain(witness).collect()
     }
 
     fn text(&self, app: &str) -> String {
@@ -73,16 +117,21 @@ min_copies = 1
 ",
             self.on_failure
         );
-        let witness = (self.data_nodes == 2 && !self.no_witness).then_some("witness");
-        let names = ["a", "b", "c"].into_iter().take(self.data_nodes.into()).chain(witness);
-        for (name, port) in names.zip((self.base_port..).step_by(2)) {
-            let (listen, peer) = (format!("127.0.0.1:{port}"), format!("127.0.0.1:{}", port + 1));
-            text += &format!(
-                "\n[[node]]\nname = {name:?}\nlisten = {listen:?}\npeer = {peer:?}\ndata = \"data/{name}\"\n"
+        for (place, name) in self.names().into_iter().enumerate() {
+            let host = self.hosts.get(place).map(String::as_str);
+            // Nodes on one host need ports of their own.
+            let before = if host.is_some() {
+                self.hosts[..place].iter().filter(|other| Some(other.as_str()) == host).count()
+            } else {
+                place
+            };
+            text += &member::table(
+                name,
+                host,
+                self.base_port + 2 * before as u16,
+                &self.data_in.join(name),
+                name == "witness",
             );
-            if Some(name) == witness {
-                text += "witness = true # It only votes, and holds no messages.\n";
-            }
         }
         text
     }

@@ -4,16 +4,17 @@ pub(super) mod asking;
 mod query;
 mod words;
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 use twinlog_client::Error;
 use twinlog_proto::{DenialKind, InputId, Overview, RowHistory, Show, Verify, question::Kind};
 use twinlog_query::{History, Replay};
+use twinlog_server::Survey;
 
 use self::asking::{Asked, Where, by_lines, locally};
-use super::{Cluster, status::Survey};
+use super::{Cluster, Common};
 use crate::{Program, output, program::bad_use};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -63,8 +64,8 @@ enum Command {
 }
 
 impl Log {
-    pub async fn run(self, folder: &Path, json: bool, program: Program) -> anyhow::Result<()> {
-        let asked = &self.place.open(folder, json)?;
+    pub async fn run(self, common: &Common, program: Program) -> anyhow::Result<()> {
+        let (asked, json) = (&self.place.open(common)?, common.json);
         match self.command {
             Command::Status => status(asked, json).await,
             Command::Show { txn: Some(range), follow: false } => {
@@ -107,7 +108,7 @@ async fn overview(asked: &Asked) -> anyhow::Result<Value> {
 async fn status(asked: &Asked, json: bool) -> anyhow::Result<()> {
     let all = match asked {
         Asked::Cluster(cluster, node) => {
-            let survey = Survey::take(cluster).await;
+            let survey = cluster.survey().await?;
             ensure!(
                 survey.reachable().next().is_some(),
                 "no node can be reached; --data reads a stopped one's folder"
@@ -193,8 +194,7 @@ async fn local_history(asked: &Asked) -> anyhow::Result<History> {
         Asked::Folder(history) => return Ok(history.clone()),
         Asked::Cluster(cluster, only) => (cluster, *only),
     };
-    let statuses = cluster.statuses().await;
-    let nodes = cluster.config.nodes.iter().zip(statuses).enumerate();
+    let nodes = cluster.survey().await?.nodes.into_iter().enumerate();
     let chosen = nodes.filter(|(place, (node, _))| !node.witness && only.is_none_or(|only| only == *place));
     let reach = chosen.filter_map(|(_, (node, status))| {
         Some((status?.log?.committed_txn, cluster.config.data_folder(node)))

@@ -1,14 +1,17 @@
-//! `promote` and `consumer`
+//! `handover`, `promote`, `consumer` and `proto`
 
-use std::io;
+use std::{
+    fs, io,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
-use twinlog_client::{Overview, Question};
 use twinlog_proto::Role;
 
-use super::{Cluster, status::Survey};
-use crate::{output, program::bad_use};
+use super::{Cluster, PATIENCE};
+use crate::{Program, output, program::bad_use};
 
 #[derive(clap::Args)]
 pub(super) struct Promote {
@@ -30,9 +33,64 @@ pub(super) enum Consumer {
     },
 }
 
+#[derive(clap::Args)]
+pub(super) struct Handover {
+    /// The backup that is to be the primary [default: any]
+    node: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Proto {
+    /// The folder to write to
+    dir: PathBuf,
+}
+
+impl Handover {
+    pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
+        let (to, started) = (self.node.as_deref(), Instant::now());
+        if let Some((_, witness)) =
+            to.map(|name| cluster.node(name)).transpose()?.filter(|(_, node)| node.witness)
+        {
+            return Err(bad_use(format!("{} is a witness, and has no data", witness.name)));
+        }
+        let before =
+            cluster.survey().await?.primary().context("there is no primary; see `status`")?.to_owned();
+        // The cluster's state is to blame for a refusal, and not the command line.
+        cluster.client.handover(to).await.map_err(|error| anyhow::anyhow!("{error}"))?;
+        loop {
+            match cluster.survey().await?.primary().filter(|now| to.map_or(*now != before, |to| *now == to)) {
+                Some(now) if cluster.json => {
+                    return output::line(json!({ "primary": now, "before": before }));
+                }
+                Some(now) => return output::line(format_args!("{now} is the primary")),
+                None => ensure!(started.elapsed() < PATIENCE, "the role has not moved; see `status`"),
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+impl Proto {
+    pub async fn run(self, cluster: &Cluster, program: Program) -> anyhow::Result<()> {
+        let catalog = match program.into_app(&cluster.config.app) {
+            Ok(app) => app.catalog(),
+            Err(_) => cluster.client.codec().await?.catalog().clone(),
+        };
+        let sources = twinlog_proto::SOURCES.map(|(file, text)| (file, text.as_bytes()));
+        for (file, content) in sources.into_iter().chain([("application.binpb", &catalog.descriptors[..])]) {
+            let path = self.dir.join(file);
+            let written =
+                fs::create_dir_all(self.dir.join("twinlog")).and_then(|()| fs::write(&path, content));
+            written.with_context(|| format!("cannot write {}", path.display()))?;
+            output::line(path.display())?;
+        }
+        Ok(())
+    }
+}
+
 impl Promote {
     pub async fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
-        let ((place, _), name, survey) = (cluster.node(&self.node)?, &self.node, Survey::take(cluster).await);
+        let ((place, _), name, survey) = (cluster.node(&self.node)?, &self.node, cluster.survey().await?);
         let status = survey.nodes[place]
             .1
             .as_ref()
@@ -82,9 +140,11 @@ impl Consumer {
         if let Consumer::Drop { name } = self {
             return Ok(cluster.client.drop_consumer(&name).await?);
         }
-        let (overview, _) = cluster.client.ask(Question::Overview(Overview {})).await?.collect().await?;
-        let consumers =
-            overview.first().and_then(|all| all["consumers"].as_array().cloned()).unwrap_or_default();
+        let survey = cluster.survey().await?;
+        let newest = survey.newest().context("no node with a state can be reached")?;
+        let totals = newest.totals.clone().unwrap_or_default();
+        let consumers = cluster.client.consumers_of(cluster.node(&newest.name)?.0, &totals).await?;
+        let consumers = Vec::from_iter(consumers.iter().map(|consumer| json!(consumer)));
         match cluster.json {
             true => consumers.iter().try_for_each(output::line),
             false => output::json_table(["consumer", "channel", "seq", "lag", "holds_log"], &consumers),

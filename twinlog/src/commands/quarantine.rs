@@ -4,7 +4,7 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 use twinlog_client::{Codec, Held, InputId, Outcome};
 
-use super::{Cluster, label};
+use super::Cluster;
 use crate::{output, program::bad_use};
 
 #[derive(clap::Subcommand)]
@@ -42,11 +42,11 @@ impl Quarantine {
         match self {
             Quarantine::List { waiting, .. } => {
                 let rows: Vec<_> =
-                    list(cluster, waiting).await?.iter().map(|held| describe(codec, held)).collect();
+                    list(cluster, waiting).await?.iter().map(|held| codec.held(held)).collect();
                 print(cluster, ["id", "reason", "type", "attempt", "action", "error"], &rows)
             }
             Quarantine::Show(choice) => {
-                choice.held(cluster).await?.iter().try_for_each(|held| match describe(codec, held) {
+                choice.held(cluster).await?.iter().try_for_each(|held| match codec.held(held) {
                     held if cluster.json => output::line(held),
                     held => output::line(serde_json::to_string_pretty(&held)?),
                 })
@@ -82,20 +82,6 @@ async fn list(cluster: &Cluster, waiting: bool) -> anyhow::Result<Vec<Held>> {
     Ok(held)
 }
 
-fn describe(codec: &Codec, held: &Held) -> Value {
-    let failure = held.failure.clone().unwrap_or_default();
-    let mut row = json!({
-        "id": failure.input().to_string(),
-        "reason": label(held.reason().as_str_name()),
-        "txn": held.txn,
-        "partition": Some(held.partition).filter(|partition| *partition > 0),
-    });
-    if let (Some(row), Value::Object(failure)) = (row.as_object_mut(), codec.failure(&failure)) {
-        row.extend(failure);
-    }
-    row
-}
-
 fn print<const N: usize>(cluster: &Cluster, fields: [&str; N], rows: &[Value]) -> anyhow::Result<()> {
     match cluster.json {
         true => rows.iter().try_for_each(output::line),
@@ -109,15 +95,7 @@ fn print<const N: usize>(cluster: &Cluster, fields: [&str; N], rows: &[Value]) -
 
 async fn redrive(cluster: &Cluster, codec: &Codec, ids: &[InputId]) -> anyhow::Result<()> {
     let answers = cluster.client.redrive(ids).await?;
-    let rows = ids.iter().zip(&answers).map(|(id, answer)| {
-        json!({
-            "id": id.to_string(),
-            "outcome": answer.outcome.name(),
-            "txn": answer.txn,
-            "reply": answer.raw_reply().map(|reply| codec.typed(reply)),
-            "reason": Some(answer.reason()).filter(|reason| !reason.is_empty()),
-        })
-    });
+    let rows = ids.iter().zip(&answers).map(|(id, answer)| codec.redriven(id, answer));
     print(cluster, ["id", "outcome", "txn", "reason"], &rows.collect::<Vec<_>>())?;
     if let Some(unknown) = answers.iter().find(|answer| answer.outcome == Outcome::Refused) {
         return Err(bad_use(output::plain(unknown.reason())));

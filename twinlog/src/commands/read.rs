@@ -1,11 +1,9 @@
 //! `read` and `state`
 
-use std::path::Path;
-
 use twinlog_client::{Client, Codec, Error, Output, Question, StateAt, Subscription};
 
 use super::{
-    Cluster,
+    Cluster, Common,
     log::asking::{Asked, Where},
 };
 use crate::output;
@@ -90,8 +88,8 @@ impl Read {
 }
 
 impl State {
-    pub async fn run(self, folder: &Path, json: bool) -> anyhow::Result<()> {
-        match (self.place.open(folder, json)?, &self.at) {
+    pub async fn run(self, common: &Common) -> anyhow::Result<()> {
+        match (self.place.open(common)?, &self.at) {
             (Asked::Cluster(cluster, node), None) => self.print_present(&cluster.client, node).await,
             (asked, _) => {
                 let question = StateAt { table: self.table, key: self.key, at: self.at.unwrap_or_default() };

@@ -8,8 +8,9 @@ use twinlog_proto::{
     connector_status::State,
     system::{HTTP_SOURCES, SOURCES, TIMER_SOURCE},
 };
+use twinlog_server::STATUS_PATIENCE;
 
-use super::{Cluster, STATUS_PATIENCE, status::Survey};
+use super::Cluster;
 use crate::{output, program::bad_use};
 
 #[derive(clap::Args)]
@@ -102,7 +103,7 @@ impl Resume {
 
     async fn resume_engines(&self, cluster: &Cluster) -> anyhow::Result<(Vec<String>, Vec<String>)> {
         let only = self.node.as_deref().map(|name| cluster.node(name)).transpose()?.map(|(place, _)| place);
-        let (mut survey, client) = (Survey::take(cluster).await, &cluster.client);
+        let (mut survey, client) = (cluster.survey().await?, &cluster.client);
         let is_chosen = |place: usize| only.is_none_or(|only| only == place);
         let mut statuses = survey.nodes.iter().enumerate();
         let who = self.node.as_deref().unwrap_or("every node");
@@ -120,7 +121,7 @@ impl Resume {
             });
             quarantined.extend(gone.map(|(_, stop)| offender(stop)));
             // Another node may have taken over and stopped meanwhile.
-            survey = Survey::take(cluster).await;
+            survey = cluster.survey().await?;
         }
         let has_stopped =
             |connector: &&ConnectorStatus| connector.state() == State::Stopped && only.is_none();
@@ -129,7 +130,11 @@ impl Resume {
             resumed.push(format!("connector {name}"));
         }
         for (place, (node, status)) in survey.nodes.iter().enumerate() {
-            if is_chosen(place) && status.as_ref().is_some_and(|status| status.stop.is_some()) {
+            if is_chosen(place)
+                && status
+                    .as_ref()
+                    .is_some_and(|status| status.stop.as_ref().is_some_and(|stop| stop.action != "upgrade"))
+            {
                 client.resume(place).await.with_context(|| format!("cannot resume {}", node.name))?;
                 resumed.push(node.name.clone());
             }

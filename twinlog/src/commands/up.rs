@@ -17,7 +17,7 @@ use tokio::{
 };
 use twinlog_server::Config;
 
-use crate::Program;
+use crate::{Program, program::bad_use};
 
 const RESTART_DELAY_MIN: Duration = Duration::from_millis(100);
 const RESTART_DELAY_MAX: Duration = Duration::from_secs(5);
@@ -59,15 +59,17 @@ pub(super) async fn run(config: &Config, mut program: Program) -> anyhow::Result
     let (kinds, app) = (std::mem::take(&mut program.connectors), program.into_app(&config.app)?);
     config.check_rules(&app)?;
     config.connectors(&app, &kinds).and(config.reconnect_rules(&kinds))?;
-    for address in config.nodes.iter().flat_map(|node| [node.listen, node.peer]) {
+    let nodes = Vec::from_iter(config.nodes.iter().filter(|node| node.is_local()));
+    if nodes.is_empty() {
+        return Err(bad_use("no node of twinlog.toml is on this machine"));
+    }
+    for address in nodes.iter().flat_map(|node| [node.listen, node.peer]) {
         TcpListener::bind(address)
             .with_context(|| format!("cannot listen on {address}; is the cluster up already?"))?;
     }
     let told_to_end = twinlog_server::told_to_end()?.shared();
-    try_join_all(
-        config.nodes.iter().map(|node| keep_running(&config.folder, &node.name, told_to_end.clone())),
-    )
-    .await?;
+    try_join_all(nodes.iter().map(|node| keep_running(&config.folder, &node.name, told_to_end.clone())))
+        .await?;
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Whom a question about the log goes to.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use serde_json::Value;
@@ -8,7 +8,11 @@ use twinlog_client::Error;
 use twinlog_proto::{DenialKind, Finding, Question, question::Kind};
 use twinlog_query::{History, Out};
 
-use crate::{commands::Cluster, output, program::bad_use};
+use crate::{
+    commands::{Cluster, Common},
+    output,
+    program::bad_use,
+};
 
 #[derive(clap::Args)]
 pub(in crate::commands) struct Where {
@@ -29,13 +33,13 @@ pub(in crate::commands) enum Asked {
 pub(in crate::commands) type Print<'a> = &'a mut dyn FnMut(Finding) -> anyhow::Result<()>;
 
 impl Where {
-    pub fn open(&self, folder: &Path, json: bool) -> anyhow::Result<Asked> {
+    pub fn open(&self, common: &Common) -> anyhow::Result<Asked> {
         if let Some(data) = &self.data {
             // The folder may be named from where the command runs, or from where -C points.
-            let data = if data.exists() { data.clone() } else { folder.join(data) };
+            let data = if data.exists() { data.clone() } else { common.folder.join(data) };
             return Ok(Asked::Folder(History::of_stopped(&data).map_err(Error::Denied)?));
         }
-        let cluster = Cluster::open(folder, json)?;
+        let cluster = Cluster::open(common)?;
         let node = self.node.as_deref().map(|name| cluster.node(name)).transpose()?;
         if let Some((_, witness)) = node.filter(|(_, node)| node.witness) {
             return Err(bad_use(format!("{} is a witness, and has neither log nor state", witness.name)));
@@ -81,7 +85,7 @@ impl Asked {
 }
 
 /// Runs something that answers in this process.
-pub(super) fn locally(
+pub(in crate::commands) fn locally(
     print: Print,
     answer: impl FnOnce(&mut Out) -> twinlog_query::Result<()>,
 ) -> anyhow::Result<()> {
