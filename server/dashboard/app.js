@@ -54,12 +54,13 @@ const exact = (_, value, text) => (Number.isInteger(value) && !Number.isSafeInte
 
 /** Reads JSON lines, and hangs up once it has enough. @param {Response} response @param {number} most */
 async function readLines(response, most) {
-  const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
+  const [reader, decoder] = [/** @type {ReadableStream} */ (response.body).getReader(), new TextDecoder()];
   let [text, ends, isCut, isBroken] = ["", 0, false, false];
   try {
     for (let chunk; !isCut && !(chunk = await reader.read()).done;) {
-      text += chunk.value;
-      ends += chunk.value.split("\n").length - 1;
+      const piece = decoder.decode(chunk.value, { stream: true });
+      text += piece;
+      ends += piece.split("\n").length - 1;
       isCut = ends > most || text.length > CHARACTERS_MAX;
     }
     await reader.cancel();
@@ -76,7 +77,9 @@ async function readLines(response, most) {
   });
   // A row of `SELECT error` looks the same as an error, but does not break the response off.
   const hasError = isBroken && Object.keys(lines.at(-1) ?? {}).join() === "error";
-  const error = hasError ? lines.pop()?.error : isBroken && "The answer was broken off.";
+  const error = hasError
+    ? lines.pop()?.error
+    : isBroken && "The answer was broken off. Ask with twinlog log to see why.";
   const isNote = (/** @type {Line} */ line) => Object.keys(line).join() === "note";
   return { lines: lines.filter((line) => !isNote(line)), notes: lines.filter(isNote), error, isCut };
 }
@@ -134,8 +137,10 @@ function showStatus({ app, health, term, last_txn, counters, nodes, problems, co
   const outcomes = Object.entries(counters ?? {}).filter(([outcome, total]) => total > 0 || outcome === "committed");
   const totals = Object.entries({ term, last_transaction: last_txn, ...Object.fromEntries(outcomes) });
   fill("totals", ...totals.map(([name, total]) => el("div", el("dt", words(name)), el("dd", count(total)))));
-  fill("consumers", list("ul.list", consumers.map(consumer), "There are no durable consumers."));
-  fill("connectors", list("ul.list", connectors.map(connector), "There are no connectors."));
+  const none = (/** @type {string} */ what) => (counters ? `There are no ${what}.` : "No data node answers.");
+  const byLag = consumers.toSorted((one, other) => other.lag - one.lag);
+  fill("consumers", list("ul.list", byLag.map(consumer), none("durable consumers")));
+  fill("connectors", list("ul.list", connectors.map(connector), none("connectors")));
 }
 
 /**
@@ -178,7 +183,7 @@ const terms = panel("terms", POLL_MS, async () => {
     .map(({ term, first_txn, time }, index) => {
       const what = el("strong", first_txn === 1 ? "Cluster formed" : "Failover or handover");
       const detail = facts(`term ${term}`, `from transaction ${count(first_txn)}`);
-      return el(index ? "li.plain" : "li.blue", el("div.heading", what, facts(utc(time))), detail);
+      return el(index ? "li.plain" : "li.blue", el("div.heading", what, facts(utc(time) || "no commit")), detail);
     });
   if (lines.length > ROWS_MAX) items.push(el("li", facts(`and ${count(lines.length - ROWS_MAX)} earlier terms`)));
   return list("ol.timeline", items, "No node has led yet.");

@@ -252,10 +252,11 @@ export class Plot {
     if (chosen && pointer !== null) shapes.push(upright(chosen.time));
     for (const { measure, tone, filled } of series.toReversed()) {
       for (const run of runs(samples, measure)) {
-        // The closing `h0` gives a lone point a dot.
-        const line = `M${run.map(([time, value]) => `${x(time)},${y(value)}`).join("L")}h0`;
-        if (filled) shapes.push(shape("path", { class: `area ${tone}`, d: `${line}V${bottom}H${x(run[0][0])}Z` }));
-        shapes.push(shape("path", { class: `line ${tone}`, d: line }));
+        const [[start, first]] = run;
+        const line = `M${run.map(([time, value]) => `${x(time)},${y(value)}`).join("L")}`;
+        if (filled) shapes.push(shape("path", { class: `area ${tone}`, d: `${line}V${bottom}H${x(start)}Z` }));
+        if (run.length > 1) shapes.push(shape("path", { class: `line ${tone}`, d: line }));
+        else shapes.push(shape("circle", { class: tone, cx: x(start), cy: y(first), r: 3.5 }));
       }
       if (chosen?.[measure] === undefined) continue;
       shapes.push(shape("circle", { class: tone, cx: x(chosen.time), cy: y(chosen[measure]), r: 4.5 }));
