@@ -7,7 +7,7 @@ use crate::support::Cluster;
 pub struct Response {
     pub status: u16,
     retry_after: bool,
-    text: String,
+    pub text: String,
 }
 
 impl Response {

@@ -45,8 +45,6 @@ pub enum Bug {
     AnswerBeforeSink,
     /// A relay's bookmark is moved to the end of a frame of which only a part has been taken.
     BookmarkAhead,
-    /// A node with a new list of members goes on without hearing from those of the old one.
-    RegroupAlone,
 }
 
 #[cfg(debug_assertions)]

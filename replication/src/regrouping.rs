@@ -5,7 +5,7 @@
 //! without a majority, and every commit is on one of them, so the newest report becomes the node's floor. A new member
 //! joins as any empty node does.
 
-use twinlog_proto::{Bug, Denial, DenialKind, Member, Standing, planted};
+use twinlog_proto::{Denial, DenialKind, Member, Standing};
 
 use crate::{Notice, Replica, replica::place_among_members, storage::start_raft};
 
@@ -70,7 +70,6 @@ impl Replica {
             let standing = peer.report.as_ref().map(|report| report.standing());
             self.state.carried_over.contains(&peer.member.name)
                 && !matches!(standing, Some(Standing::Regrouping | Standing::Voter | Standing::Cut))
-                && !planted(Bug::RegroupAlone)
         })
     }
 }

@@ -4,7 +4,6 @@ use std::{collections::VecDeque, sync::LazyLock, time::Instant};
 
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounterVec, Opts, Registry, TextEncoder, core::Collector,
-    exponential_buckets,
 };
 use twinlog_client::Stopped;
 use twinlog_proto::{Health, NodeStatus, Outcome, Role, connector_status::State, label};
@@ -12,8 +11,9 @@ use twinlog_proto::{Health, NodeStatus, Outcome, Role, connector_status::State, 
 use crate::setup::Setup;
 
 /// The upper bounds, in seconds, of the ranges in which commit times are counted.
-pub(crate) static COMMIT_BOUNDS: LazyLock<Vec<f64>> =
-    LazyLock::new(|| exponential_buckets(0.000_125, 2f64.sqrt(), 30).expect("they grow"));
+pub(crate) static COMMIT_BOUNDS: LazyLock<Vec<f64>> = LazyLock::new(|| {
+    Vec::from_iter((0..30).map(|step| (125.0 * 2f64.powf(f64::from(step) / 2.0)).round() / 1e6))
+});
 
 static COMMITS: LazyLock<Histogram> = LazyLock::new(|| {
     let options = HistogramOpts::new("twinlog_commit_seconds", "From a batch being built to its commit.");

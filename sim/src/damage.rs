@@ -1,10 +1,12 @@
 //! Faults that destroy what a node has stored.
 
+use twinlog_node::Call;
 use twinlog_proto::Role;
 use twinlog_txlog::{Disk, MemoryDisk};
 
 use crate::{
-    scenario::Damage,
+    machine::Machine,
+    scenario::{Damage, Layout},
     world::{MS, Time, World},
 };
 
@@ -32,6 +34,7 @@ impl World<'_> {
                             .status()
                             .is_some_and(|status| status.role() != Role::CatchingUp)
                 }
+                Damage::Replace => self.machines.iter().all(|machine| self.has_members(machine)),
                 Damage::RotManifest | Damage::Wipe | Damage::WipeInBlackout => true,
             };
         if !may {
@@ -40,6 +43,15 @@ impl World<'_> {
         if damage == Damage::OldCopy && self.faults.old_copy.is_none() {
             self.faults.old_copy = self.machines[node].disk.copy().ok();
             return false;
+        }
+        if damage == Damage::Replace {
+            // The old node runs on for a while, unless it could come to hold the only copy of a commit.
+            let may_linger =
+                self.machines[node].member.witness || self.scenario.layout != Layout::PairAndWitness;
+            self.faults.members[node].name.push('2');
+            self.faults.replaced_at = if may_linger { until } else { 0 };
+            self.apply_members();
+            return true;
         }
         if matches!(damage, Damage::RotTail | Damage::WipeInBlackout | Damage::Promote) {
             for other in (0..self.machines.len()).filter(|other| *other != node) {
@@ -55,6 +67,30 @@ impl World<'_> {
             self.faults.calm_after = Some(self.now + 500 * MS);
         }
         self.damage_disk(node, damage)
+    }
+
+    fn has_members(&self, machine: &Machine) -> bool {
+        machine.status().is_some_and(|status| status.members == self.faults.members)
+    }
+
+    /// Takes some steps towards the members that the operator wants.
+    pub(crate) fn apply_members(&mut self) {
+        for (node, wanted) in self.faults.members.clone().into_iter().enumerate() {
+            if self.machines[node].member != wanted {
+                if self.now >= self.faults.replaced_at {
+                    self.crash_now(node, 0);
+                    (self.machines[node].member, self.machines[node].disk) = (wanted, MemoryDisk::default());
+                }
+            } else if self.scenario.damage == Damage::Replace
+                && !self.has_members(&self.machines[node])
+                && self.random.bool()
+            {
+                self.call_and_forget(
+                    node,
+                    Call::Regroup { members: self.faults.members.clone(), check_only: false },
+                );
+            }
+        }
     }
 
     fn damage_disk(&mut self, node: usize, damage: Damage) -> bool {
@@ -75,6 +111,7 @@ impl World<'_> {
                 lost.for_each(|(_, machine)| machine.disk = MemoryDisk::default());
                 self.faults.promoting = Some((node, self.clients.timeline.max(1)));
             }
+            Damage::Replace => unreachable!("the operator does that, step by step"),
         }
         true
     }

@@ -1,6 +1,7 @@
 //! Dealing faults.
 
 use twinlog_node::{Call, Event};
+use twinlog_proto::Member;
 use twinlog_txlog::{Disk, MemoryDisk};
 
 use crate::{
@@ -21,11 +22,18 @@ pub(crate) struct Faults {
     pub calm_after: Option<Time>,
     /// The node that the operator is about to promote, and its timeline. The others are kept down until then.
     pub promoting: Option<(usize, u64)>,
+    /// The members that the operator wants.
+    pub members: Vec<Member>,
+    /// When a node that is no longer among them makes way for its replacement.
+    pub replaced_at: Time,
 }
 
 impl Faults {
     pub fn new(scenario: &Scenario, random: &mut fastrand::Rng) -> Faults {
-        let has_data = !matches!(scenario.damage, Damage::Wipe | Damage::OldCopy | Damage::RotManifest);
+        let has_data = !matches!(
+            scenario.damage,
+            Damage::Wipe | Damage::OldCopy | Damage::RotManifest | Damage::Replace
+        );
         let candidates =
             scenario.layout.members().iter().filter(|member| !(member.witness && has_data)).count();
         Faults {
@@ -34,6 +42,8 @@ impl Faults {
             old_copy: None,
             calm_after: None,
             promoting: None,
+            members: scenario.layout.members(),
+            replaced_at: 0,
         }
     }
 }
@@ -94,6 +104,7 @@ impl World<'_> {
                 self.at(self.now + 3000 * MS, Happening::Crash { node, boot: self.machines[node].boot });
             }
             Fault::Terminate => {}
+            Fault::Handover => self.call_and_forget(node, Call::Handover(None)),
             Fault::Pause => self.stall(node, &[Part::Node, Part::Engine, Part::Log, Part::Snapshots], until),
             Fault::PauseBackupKillPrimary => self.pause_backup_and_kill_primary()?,
             Fault::Isolate => {
@@ -246,6 +257,7 @@ impl World<'_> {
         if self.faults.calm_after.is_some_and(|after| self.now > after && self.is_healthy()) {
             self.faults.calm_after = None;
         }
+        self.apply_members();
         if let Some((node, _)) = self.faults.promoting {
             self.call_and_forget(node, Call::Promote);
             self.faults

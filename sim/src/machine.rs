@@ -120,7 +120,7 @@ impl World<'_> {
         }
         let (name, disk) = (machine.member.name.clone(), machine.disk.clone());
         let fresh =
-            NodeState { name: name.clone(), members: scenario.layout.members(), ..NodeState::default() };
+            NodeState { name: name.clone(), members: self.faults.members.clone(), ..NodeState::default() };
         let (log, recovered) = match Log::open(disk.clone(), LOG, fresh, self.random.u64(..)) {
             Ok(opened) => opened,
             Err(error) => return self.on_log_error(node, error),

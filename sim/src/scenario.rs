@@ -56,6 +56,8 @@ pub(crate) enum Damage {
     OldCopy,
     /// All other data nodes are lost for good, and an operator promotes the one that is left.
     Promote,
+    /// An operator replaces the node by one of another name, and tells the others one by one.
+    Replace,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -72,6 +74,7 @@ pub(crate) enum Fault {
     Kill,
     /// The node is told to end, and hands over first.
     Terminate,
+    Handover,
     PowerLoss,
     /// All nodes lose power, and come back one by one.
     Blackout,
@@ -118,11 +121,12 @@ impl Scenario {
         use {self::Damage::*, Fault::*, Layout::*, Target::*};
         let layout =
             select(&[PairAndWitness, PairAndWitness, PairAndWitness, PairAndWitness, Pair, Three, One][..]);
-        let damage =
-            select(&[RotLog, RotTail, RotSnapshot, RotManifest, Wipe, WipeInBlackout, OldCopy, Promote][..]);
+        let damage = select(
+            &[RotLog, RotTail, RotSnapshot, RotManifest, Wipe, WipeInBlackout, OldCopy, Promote, Replace][..],
+        );
         #[rustfmt::skip]
         let fault = select(&[
-            Kill, Kill, Kill, Terminate, PowerLoss, PowerLoss, Blackout, Pause, PauseBackupKillPrimary, Isolate,
+            Kill, Kill, Kill, Terminate, Handover, PowerLoss, PowerLoss, Blackout, Pause, PauseBackupKillPrimary, Isolate,
             IsolateWhenIdle, CutLink, CutLinkOneWay, BadNetwork, StallDisk, StallEngine, StallEngineAndIsolate, DiskError, DiskFull,
             ConsumerFillsDisk, ClockJump, CutClients, RestartSender, LagConsumer, Fault::Damage, Fault::Damage, Fault::Damage,
         ][..]);

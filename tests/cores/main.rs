@@ -9,6 +9,7 @@ mod replay;
 mod rules;
 mod simulator;
 mod takeover;
+mod versions;
 
 use twinlog::proptest::{collection::vec, prelude::*};
 

@@ -90,7 +90,10 @@ fn records_are_decoded_by_the_schema_that_they_were_written_under() {
         tx.put(table, &2, &deposit);
         Ok(Account::default())
     };
-    let mut new = old.succeeded_by(App::new("ledger").table(table).on(keep), Arc::default());
+    let mut new = old.succeeded_by(
+        App::new("ledger").table(table).on(keep).migration(2, table, |_, _: Account| Ok(Deposit::default())),
+        Arc::default(),
+    );
     new.send("", [Deposit { account: 2, amount: 20 }]);
     let (_folder, history) = folder_with(&new.log);
     let text = "SELECT message, value FROM inputs JOIN writes USING (txn)".into();

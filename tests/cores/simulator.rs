@@ -17,12 +17,12 @@ fn a_seeded_batch_passes_and_reaches_the_rare_paths() {
     let report = simulate(drill::app(), 1, 1500).unwrap();
     let faults = "kill terminate power_loss blackout pause pause_backup_kill_primary isolate cut_link cut_link_one_way \
         bad_network stall_disk stall_engine disk_error disk_full clock_jump cut_clients restart_sender lag_consumer \
-        rot_log rot_tail rot_snapshot rot_manifest wipe wipe_in_blackout old_copy promote";
+        rot_log rot_tail rot_snapshot rot_manifest wipe wipe_in_blackout old_copy promote replace handover";
     let paths = "failover halted stopped skipped quarantined duplicate cut_tail overwritten rebased mended outdated \
         rejoined snapshot_damaged snapshot_failed state_fetched disk_low disk_filled_by_consumer disk_stalled stopped_by_disk \
         output_delivered_again reader_left_behind parked dead_lettered redriven load_committed load_rolled_back \
         aborted convicted failed_retry failed_stop_source failed_stop_partition failed_redrive failed_load \
-        failed_refuse went_on_from_bookmark answered_after_sink";
+        failed_refuse went_on_from_bookmark answered_after_sink regrouped";
     for (names, counts) in [(faults, &report.faults), (paths, &report.reached)] {
         names.split_whitespace().for_each(|name| assert!(counts.contains_key(name), "{name} never happened"));
     }

@@ -1,6 +1,8 @@
 //! A cluster of real processes in a temporary folder.
 
 pub mod proxy;
+mod running;
+pub mod steady;
 pub mod tls;
 
 use std::{
@@ -11,33 +13,17 @@ use std::{
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
-    time::{Duration, Instant},
 };
 
+pub use running::{PATIENCE, Ran, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 use twinlog::{Config, client::Client};
 use twinlog_examples::ledger::Transfer;
 
-/// Only a broken product takes this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
-
 pub fn twinlog() -> Command {
     Command::new(env!("CARGO_BIN_EXE_twinlog"))
-}
-
-/// Polls until `check` gives something.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let started = Instant::now();
-    loop {
-        if let Some(found) = check() {
-            return found;
-        }
-        assert!(started.elapsed() < PATIENCE, "waited in vain until {what}");
-        thread::sleep(Duration::from_millis(5));
-    }
 }
 
 /// The folder that an environment variable names. Without it the test is skipped, and says so.
@@ -51,51 +37,12 @@ pub fn folder_or_skip(variable: &str, content: &str) -> Option<PathBuf> {
     folder
 }
 
+fn client(config: &Config, credential: &str) -> Client {
+    config.client(&config.access(credential, None).unwrap()).unwrap().with_timeout(PATIENCE)
+}
+
 pub fn transfer(from: u64, to: u64, amount: i64, memo: &str) -> Transfer {
     Transfer { from, to, amount, memo: memo.into() }
-}
-
-/// What a command did.
-#[derive(Debug)]
-pub struct Ran {
-    pub code: i32,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Ran {
-    pub fn of(child: Child) -> Ran {
-        let output = child.wait_with_output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
-    }
-
-    #[track_caller]
-    pub fn ok(self) -> Ran {
-        assert_eq!(self.code, 0, "{self:#?}");
-        self
-    }
-
-    #[track_caller]
-    pub fn fails(self, code: i32, cause: &str) -> Ran {
-        assert!(self.code == code && self.stderr.contains(cause), "expected {code} and {cause:?}: {self:#?}");
-        self
-    }
-
-    pub fn lines(&self) -> Vec<Value> {
-        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    #[track_caller]
-    pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("{self:#?}"))
-    }
-
-    /// The counts of `send --json` that are not zero, such as `committed=3 rejected=1`.
-    pub fn counts(&self) -> String {
-        let counts = self.json().as_object().unwrap().clone().into_iter().filter(|(_, count)| count != 0);
-        counts.map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(" ")
-    }
 }
 
 /// Twenty loopback ports. The last stays bound, which keeps other tests off the rest.
@@ -192,7 +139,11 @@ impl Cluster {
     }
 
     pub fn client(&self) -> Client {
-        Client::new(self.config().nodes.iter().map(|node| node.url())).unwrap().with_timeout(PATIENCE)
+        self.client_as("admin")
+    }
+
+    pub fn client_as(&self, credential: &str) -> Client {
+        client(&self.config(), credential)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -327,7 +278,7 @@ impl Drop for Cluster {
             eprintln!("--- status\n{}", self.run("status").stdout);
         }
         self.kill_all();
-        for name in ["a", "b", "c", "witness"].into_iter().filter(|_| thread::panicking()) {
+        for name in ["a", "b", "c", "d", "witness"].into_iter().filter(|_| thread::panicking()) {
             let log = self.log(name);
             eprintln!("--- {name}\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(6000))..]);
         }

@@ -55,7 +55,7 @@ impl Node {
             });
         }
         twinlog_server::run(app, &kinds, config, me)
-            .instrument(tracing::info_span!("node", name = %me.name))
+            .instrument(tracing::info_span!("at", node = %me.name))
             .await
     }
 }
