@@ -46,7 +46,7 @@ fn status_has_null_for_what_is_absent_and_fails_only_when_it_waited_in_vain() {
         [&status["health"], &status["primary"], &status["last_txn"]],
         [&json!("unavailable"), &json!(null), &json!(null)]
     );
-    let node = json!({ "name": "a", "role": "unreachable", "url": cluster.url("a"), "pid": null, "last_txn": null, "stop": null });
+    let node = json!({ "name": "a", "role": "unreachable", "url": cluster.url("a"), "pid": null, "last_txn": null, "version": null, "safe_to_stop": false, "stop": null });
     assert_eq!(status["nodes"][0], node);
     assert!(cluster.run("status").ok().stdout.contains("`node a`"));
     cluster.run("status --wait protected --timeout 100ms").fails(1, "was not protected");

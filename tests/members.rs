@@ -50,8 +50,9 @@ fn a_node_that_is_replaced_under_another_name_has_no_say_when_it_returns() {
 #[test]
 fn members_do_not_change_while_one_that_stays_is_away() {
     let mut cluster = Cluster::start("", "");
+    let (_, backup) = cluster.pair();
     cluster.kill("witness");
-    cluster.run("member add c").ok();
+    cluster.run(&format!("member replace {backup} --as c")).ok();
     cluster.run("member apply").fails(1, "witness is unreachable");
     cluster.deposit(1, 1);
 }

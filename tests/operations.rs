@@ -93,6 +93,7 @@ async fn after_a_restore_clients_that_saw_more_are_told_so_and_outputs_have_new_
     (0..7).for_each(|_| cluster.deposit(2, 1));
     let again = cluster.client().subscribe("postings").from(11).next().await.unwrap().unwrap();
     assert!(![eleventh.timeline_id, seen[10].timeline_id].contains(&again.timeline_id));
+    assert!(seen[10].timeline < eleventh.timeline && eleventh.timeline < again.timeline);
 }
 
 #[test]
@@ -134,7 +135,11 @@ fn metrics_and_probes_follow_the_cluster() {
 
     cluster.kill(&backup);
     eventually("the health is degraded", || has(r#"twinlog_health{health="degraded"} 1"#));
-    cluster.kill("witness");
-    eventually("the node is not ready", || (get("/readyz").status == 503).then_some(()));
-    assert_eq!(get("/healthz").status, 200);
+    cluster.kill_all();
+    fs::remove_dir_all(cluster.path("data")).unwrap();
+    cluster.start_node(&primary);
+    eventually("the node answers", || {
+        (cluster.status()["nodes"].to_string().contains("catching_up")).then_some(())
+    });
+    assert_eq!([get("/healthz").status, get("/readyz").status], [200, 503]);
 }

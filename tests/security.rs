@@ -12,7 +12,10 @@ use tokio_rustls::rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use twinlog::client::{DenialKind, Error};
+use twinlog::{
+    client::{DenialKind, Error},
+    prost::Message as _,
+};
 use twinlog_examples::ledger::Deposit;
 
 use crate::support::{Cluster, PATIENCE, eventually};
@@ -25,7 +28,7 @@ fn connect(cluster: &Cluster) -> TcpStream {
 
 /// The head of the response to a request over TLS.
 #[allow(deprecated, reason = "the process has one provider")]
-fn head(cluster: &Cluster, request: &str, token: Option<&str>) -> String {
+fn head(cluster: &Cluster, request: &str, token: Option<&str>, body: &str) -> String {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(cluster.path("keys/ca.pem")).unwrap()).unwrap();
     let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
@@ -35,7 +38,7 @@ fn head(cluster: &Cluster, request: &str, token: Option<&str>) -> String {
     let kind = request.starts_with("POST").then(|| format!("content-type: application/{kind}\r\n"));
     let token = token.map(|token| format!("authorization: Bearer {token}\r\n"));
     let headers = kind.unwrap_or_default() + &token.unwrap_or_default();
-    write!(stream, "{request} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: 0\r\n{headers}\r\n").unwrap();
+    write!(stream, "{request} HTTP/1.1\r\nhost: 127.0.0.1\r\nidempotency-key: h\r\ncontent-length: {}\r\n{headers}\r\n{body}", body.len()).unwrap();
     let lines = BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
     lines.map(|line| line + "\n").collect()
 }
@@ -102,7 +105,7 @@ fn every_endpoint_refuses_no_credential_a_wrong_one_and_one_that_is_too_weak() {
                 None => "unknown",
             };
             let token = token.or((caller == "stranger").then(|| "0".repeat(64)));
-            let head = head(&cluster, &request, token.as_deref().map(str::trim));
+            let head = head(&cluster, &request, token.as_deref().map(str::trim), "");
             let is = |http, grpc| {
                 head.starts_with(&format!("HTTP/1.1 {http}"))
                     || head.contains(&format!("grpc-status: {grpc}\n"))
@@ -145,6 +148,22 @@ async fn sources_and_consumers_belong_to_their_credential_until_it_is_taken_away
     while !is_forbidden(producer.call(&deposit).await) {}
 }
 
+#[tokio::test]
+async fn an_idempotency_key_is_its_credentials_own() {
+    let cluster = Cluster::start("--secure --data-nodes 1", "");
+    cluster.run("credential add other --rights send").ok();
+    cluster.run("member apply").ok();
+    let (payload, json) = (Deposit { account: 1, amount: 1 }.encode_to_vec(), r#"{"account":2,"amount":1}"#);
+    for name in ["sender", "other", "sender", "other"] {
+        let producer = cluster.client_as(name).anonymous_producer().await.unwrap();
+        producer.send_encoded("ledger.Deposit", "k", &payload).await.unwrap().await.unwrap();
+        let token = fs::read_to_string(cluster.path(&format!("keys/{name}.token"))).unwrap();
+        let head = head(&cluster, "POST /v1/inputs/Deposit", Some(token.trim()), json);
+        assert!(head.starts_with("HTTP/1.1 200"), "{head}");
+    }
+    assert_eq!(cluster.balances(""), [(1, 2), (2, 2)].into());
+}
+
 #[test]
 fn a_node_needs_its_own_certificate_from_the_clusters_authority() {
     let (mut cluster, other) = (Cluster::start("--secure", ""), Cluster::init("--secure", ""));
@@ -166,6 +185,9 @@ fn a_node_needs_its_own_certificate_from_the_clusters_authority() {
     cluster.wait_for_log(&primary, &format!("TLS with {backup}"));
     cluster.deposit(1, 1);
     assert_eq!(cluster.status()["health"], "degraded");
+    fs::copy(other.path("keys/ca.pem"), cluster.path("keys/ca.pem")).unwrap();
+    cluster.kill(&backup);
+    cluster.run("status").fails(1, "invalid peer certificate");
 }
 
 #[test]

@@ -76,6 +76,8 @@ enum Part {
     Melin,
     /// What twinlog is not compared on: large states and failovers
     Alone,
+    /// Handovers, and the cost of TLS and metrics
+    Upkeep,
     Soak,
     /// Each connector beside a bare client. It runs only when it is named
     Connectors,
@@ -113,10 +115,9 @@ async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
 async fn main() -> Result<()> {
     let options = Options::parse();
     let wanted = |part: &Part| options.only.is_empty() || options.only.contains(part);
-    if Part::value_variants()
-        .iter()
-        .any(|part| wanted(part) && !matches!(part, Part::Alone | Part::Soak | Part::Connectors))
-    {
+    if Part::value_variants().iter().any(|part| {
+        wanted(part) && !matches!(part, Part::Alone | Part::Upkeep | Part::Soak | Part::Connectors)
+    }) {
         println!(
             "| system | transfers a second | one in flight, p50 | best batching |\n| --- | --- | --- | --- |"
         );
@@ -136,11 +137,14 @@ async fn main() -> Result<()> {
     if !curves.is_empty() {
         charts::latency(&options.charts.join("latency.svg"), &curves)?;
     }
-    if wanted(&Part::Alone) || options.soak > 0.0 {
+    if wanted(&Part::Alone) || wanted(&Part::Upkeep) || options.soak > 0.0 {
         println!("\n| twinlog | result |\n| --- | --- |");
     }
     if wanted(&Part::Alone) {
         charts::failover(&options.charts.join("failover.svg"), &ours::measure_alone(&options).await?)?;
+    }
+    if wanted(&Part::Upkeep) {
+        ours::measure_upkeep(&options).await?;
     }
     if options.only.contains(&Part::Connectors) {
         connectors::compare_all(&options).await?;

@@ -52,29 +52,7 @@ impl Peer for Twinlog {
     type Lane = ();
 
     async fn start(options: &Options, accounts: u64) -> Result<Twinlog> {
-        let (mut site, program) = (Site::new()?, options.twinlog.clone());
-        site.run(site.command(&program, &format!("init . --base-port {}", options.base_port))?)?;
-        for name in NODES {
-            site.servers.push(site.command(&program, &format!("node {name}"))?.spawn()?);
-        }
-        let client = Client::new(Config::load(site.folder.path())?.nodes.iter().map(|node| node.url()))?;
-        primary(&site, &client).await?;
-        let producer = client.producer("bench").await?;
-        for account in 1..accounts {
-            producer.send(&Deposit { account, amount: OPENING_BALANCE }).await?;
-        }
-        producer.call(&Deposit { account: accounts, amount: OPENING_BALANCE }).await?;
-
-        let (mut postings, postings_read) =
-            (client.subscribe("postings").from(accounts + 1), Arc::new(AtomicU64::new(0)));
-        let (mut subscriber, read) = (JoinSet::new(), postings_read.clone());
-        subscriber.spawn(async move {
-            while let Some(output) = postings.next().await? {
-                read.store(output.seq - accounts, Ordering::Relaxed);
-            }
-            Ok(())
-        });
-        Ok(Twinlog { _subscriber: subscriber, site, program, client, producer, postings_read })
+        Twinlog::start_with(options, accounts, "").await
     }
 
     async fn lane(&self) -> Result<()> {
@@ -110,27 +88,59 @@ pub struct Timeline {
 }
 
 impl Twinlog {
-    /// Kills or pauses the primary under load, and brings it back afterwards. Also returns how long that took.
+    async fn start_with(options: &Options, accounts: u64, flags: &str) -> Result<Twinlog> {
+        let (mut site, program) = (Site::new()?, options.twinlog.clone());
+        site.run(site.command(&program, &format!("init . --base-port {} {flags}", options.base_port))?)?;
+        for name in NODES {
+            site.servers.push(site.command(&program, &format!("node {name}"))?.spawn()?);
+        }
+        let config = Config::load(site.folder.path())?;
+        let client = config.client(&config.access("admin", None)?)?;
+        primary(&site, &client).await?;
+        let producer = client.producer("bench").await?;
+        for account in 1..accounts {
+            producer.send(&Deposit { account, amount: OPENING_BALANCE }).await?;
+        }
+        producer.call(&Deposit { account: accounts, amount: OPENING_BALANCE }).await?;
+
+        let (mut postings, postings_read) =
+            (client.subscribe("postings").from(accounts + 1), Arc::new(AtomicU64::new(0)));
+        let (mut subscriber, read) = (JoinSet::new(), postings_read.clone());
+        subscriber.spawn(async move {
+            while let Some(output) = postings.next().await? {
+                read.store(output.seq - accounts, Ordering::Relaxed);
+            }
+            Ok(())
+        });
+        Ok(Twinlog { _subscriber: subscriber, site, program, client, producer, postings_read })
+    }
+
+    /// Signals the primary under load, or else has it hand over, and brings it back afterwards. Also returns how long that took.
     async fn fail_over(
         &mut self,
-        signal: Signal,
+        signal: Option<Signal>,
         rate: Option<f64>,
         books: &mut Books,
     ) -> Result<(Timeline, Duration)> {
         let victim = primary(&self.site, &self.client).await?;
         let fault = async {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(300..400))).await;
-            self.site.signal(victim, signal).map(|()| Instant::now())
+            let dealt = Instant::now();
+            match signal {
+                Some(signal) => self.site.signal(victim, signal)?,
+                None => self.client.handover(None).await?,
+            }
+            Ok(dealt)
         };
         let (measured, fault) =
             tokio::try_join!(Load { shape: Self::SHAPES[0], rate, seconds: 0.9 }.run(self, books), fault)?;
         let restarted = Instant::now();
-        if signal == Signal::KILL {
+        if signal == Some(Signal::STOP) {
+            self.site.signal(victim, Signal::CONT)?;
+        } else if signal.is_some() {
             self.site.servers[victim].wait()?;
             self.site.servers[victim] =
                 self.site.command(&self.program, &format!("node {}", NODES[victim]))?.spawn()?;
-        } else {
-            self.site.signal(victim, Signal::CONT)?;
         }
         primary(&self.site, &self.client).await?;
         Ok((Timeline { fault, measured }, restarted.elapsed()))
@@ -140,7 +150,7 @@ impl Twinlog {
     async fn time_failovers(
         &mut self,
         what: &str,
-        signal: Signal,
+        signal: Option<Signal>,
         rate: Option<f64>,
         books: &mut Books,
     ) -> Result<Timeline> {
@@ -171,10 +181,12 @@ pub async fn measure_alone(options: &Options) -> Result<Timeline> {
     let Measured { p50_ms, p99_ms, .. } = load(Some(500_000.0)).run(&twinlog, &mut books).await?;
     println!("| a steady 500000 a second | p50 {p50_ms:.2} ms, p99 {p99_ms:.1} ms |");
     let timeline = twinlog
-        .time_failovers("kill -9, at 50000 a second", Signal::KILL, Some(50_000.0), &mut books)
+        .time_failovers("kill -9, at 50000 a second", Some(Signal::KILL), Some(50_000.0), &mut books)
         .await?;
-    twinlog.time_failovers("kill -9, flat out", Signal::KILL, None, &mut books).await?;
-    twinlog.time_failovers("SIGSTOP, at 50000 a second", Signal::STOP, Some(50_000.0), &mut books).await?;
+    twinlog.time_failovers("kill -9, flat out", Some(Signal::KILL), None, &mut books).await?;
+    twinlog
+        .time_failovers("SIGSTOP, at 50000 a second", Some(Signal::STOP), Some(50_000.0), &mut books)
+        .await?;
     books.hot_from = books.transfers;
     println!("| one hot account | {:.0} a second |", load(None).run(&twinlog, &mut books).await?.per_second);
     twinlog.audit(&books).await?;
@@ -186,12 +198,73 @@ pub async fn measure_alone(options: &Options) -> Result<Timeline> {
         println!("| {accounts} accounts | {most:.0} a second |");
         if accounts == 10_000_000 {
             twinlog
-                .time_failovers("kill -9, flat out with 10000000 accounts", Signal::KILL, None, &mut books)
+                .time_failovers(
+                    "kill -9, flat out with 10000000 accounts",
+                    Some(Signal::KILL),
+                    None,
+                    &mut books,
+                )
                 .await?;
         }
         twinlog.audit(&books).await?;
     }
     Ok(timeline)
+}
+
+/// The nodes' CPU time for each input, in nanoseconds, while `/metrics` of each is fetched so often.
+async fn cpu_time(options: &Options, flags: &str, scrapes_a_second: u32) -> Result<f64> {
+    let (twinlog, mut books) = (Twinlog::start_with(options, ACCOUNTS, flags).await?, Books::new(ACCOUNTS));
+    let http = reqwest::Client::builder().no_proxy().build()?;
+    let scraping = async {
+        while let Some(pause) = Duration::from_secs(1).checked_div(scrapes_a_second) {
+            for port in [0, 2, 4].map(|offset| options.base_port + offset) {
+                http.get(format!("http://127.0.0.1:{port}/metrics"))
+                    .send()
+                    .await?
+                    .error_for_status()?
+                    .text()
+                    .await?;
+            }
+            tokio::time::sleep(pause).await;
+        }
+        std::future::pending().await
+    };
+    let (before, load) =
+        (twinlog.site.cpu_time()?, Load { shape: Twinlog::SHAPES[0], rate: None, seconds: options.seconds });
+    tokio::select! {
+        end = scraping => end,
+        end = load.run(&twinlog, &mut books) => end.map(drop),
+    }?;
+    twinlog.audit(&books).await?;
+    Ok((twinlog.site.cpu_time()? - before).as_nanos() as f64 / books.transfers as f64)
+}
+
+/// Measures planned changes of primary, and what TLS and metrics cost.
+pub async fn measure_upkeep(options: &Options) -> Result<()> {
+    let (mut twinlog, mut books) =
+        (Twinlog::start_with(options, ACCOUNTS, "--secure").await?, Books::new(ACCOUNTS));
+    for (what, signal) in [("handover", None), ("SIGTERM", Some(Signal::TERM))] {
+        twinlog
+            .time_failovers(&format!("{what}, at 20000 a second"), signal, Some(20_000.0), &mut books)
+            .await?;
+    }
+    twinlog.audit(&books).await?;
+    drop(twinlog);
+    let (mut tls, mut metrics) = (Vec::new(), Vec::new());
+    for _ in 0..5 {
+        let secure = cpu_time(options, "--secure", 0).await?;
+        let plain = cpu_time(options, "", 0).await?;
+        tls.push(secure / plain);
+        metrics.push(cpu_time(options, "", 1).await? / plain);
+    }
+    for (what, mut ratios) in [("TLS", tls), ("metrics fetched every second", metrics)] {
+        ratios.sort_by(f64::total_cmp);
+        println!(
+            "| CPU time per input with {what} | × {:.2}, from {:.2} to {:.2} |",
+            ratios[2], ratios[0], ratios[4]
+        );
+    }
+    Ok(())
 }
 
 /// Runs flat out with no fault dealt, so any failover is a false alarm.

@@ -71,6 +71,18 @@ impl Site {
         Ok(kill_process(Pid::from_child(&self.servers[server]), signal)?)
     }
 
+    /// What the servers' threads have used.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let mut total = Duration::ZERO;
+        for server in &self.servers {
+            for thread in fs::read_dir(format!("/proc/{}/task", server.id()))? {
+                let figures = fs::read_to_string(thread?.path().join("schedstat"))?;
+                total += Duration::from_nanos(figures.split(' ').next().unwrap_or_default().parse()?);
+            }
+        }
+        Ok(total)
+    }
+
     pub fn output(&self) -> String {
         fs::read_to_string(self.folder.path().join("output")).unwrap_or_default()
     }

@@ -160,7 +160,7 @@ impl Turns {
             Err(error) => (error.into_causes(), None),
         };
         let has_worked = messages() > before;
-        self.from = self.from.filter(|_| !has_worked);
+        self.from = link.as_ref().map_or(self.from, |link| link.from.get()).filter(|_| !has_worked);
         let failing = self.failing.filter(|_| !has_worked && began.elapsed() < HEALTHY);
         self.pause_after(error, link, failing).await;
     }

@@ -27,7 +27,7 @@ pub struct Link {
     /// Reaches only this node, and waits for as long as that takes.
     pub(crate) client: Client,
     /// Where an operator has said to go on.
-    pub(crate) from: Option<u64>,
+    pub(crate) from: Cell<Option<u64>>,
     /// How long the server has asked to be left alone.
     pub(crate) pause: Cell<Duration>,
     /// The relays whose messages the broker counts each time that it delivers them.
@@ -43,7 +43,15 @@ impl Link {
             access.login.iter().map(|(user, password)| if password.is_empty() { user } else { password });
         let queries = access.urls.iter().filter_map(|url| Some(url.query()?.to_owned()));
         let secrets = RefCell::new(login.cloned().chain(queries).collect());
-        Link { driver, client, from, pause: Cell::default(), counted: RefCell::default(), access, secrets }
+        Link {
+            driver,
+            client,
+            from: from.into(),
+            pause: Cell::default(),
+            counted: RefCell::default(),
+            access,
+            secrets,
+        }
     }
 
     /// The keys that all connectors have.
@@ -100,11 +108,12 @@ impl Link {
         self.pause.set(pause);
     }
 
-    /// Says that the source cannot go on where it was. It fails, unless an operator has given a position to go on from.
+    /// Says that the source cannot go on where it was. It fails, unless an operator has given a position to go on from,
+    /// which holds for one loss.
     pub fn lost(&self, why: impl std::fmt::Display, suggestion: u64) -> Result<u64> {
         let name = &self.settings().name;
         let advice = format!("{why}; `resume --connector {name} --from {suggestion}` goes on from there");
-        self.from.ok_or_else(|| fail("position-lost", advice)).inspect(|from| {
+        self.from.take().ok_or_else(|| fail("position-lost", advice)).inspect(|from| {
             tracing::warn!("connector {name} goes on from {from}, on an operator's word: {why}");
         })
     }

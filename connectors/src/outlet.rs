@@ -30,6 +30,8 @@ pub(crate) struct Feed {
     consumer: String,
     /// The last output that had been taken when the feed was opened, or 0.
     pub cursor: u64,
+    /// The credential that the consumer is bound to, if any.
+    credential: String,
     /// The last output that has been taken since.
     pub taken: watch::Sender<Option<Output>>,
 }
@@ -38,14 +40,15 @@ impl Feed {
     /// Creates the consumer if it is new. From then on the log waits for it.
     pub async fn open(client: &Client, channel: &str, consumer: &str) -> twinlog_client::Result<Feed> {
         client.subscribe(channel).consumer(consumer).until_end().connect().await?;
-        let cursor: Option<Cursor> =
-            client.get(CURSORS.name, &(consumer.to_owned(), channel.to_owned())).await?;
+        let cursor: Cursor =
+            client.get(CURSORS.name, &(consumer.to_owned(), channel.to_owned())).await?.unwrap_or_default();
         let (client, channel, consumer) = (client.clone(), channel.into(), consumer.into());
         Ok(Feed {
             client,
             channel,
             consumer,
-            cursor: cursor.unwrap_or_default().seq,
+            cursor: cursor.seq,
+            credential: cursor.credential,
             taken: watch::Sender::default(),
         })
     }
@@ -58,6 +61,15 @@ impl Feed {
     async fn save(&self) -> Result<()> {
         let Some(output) = self.taken.borrow().clone() else { return Ok(()) };
         self.client.acknowledge(&self.channel, &self.consumer, &output).await.map_err(cluster_error)
+    }
+
+    /// Moves the cursor up to an output, if there is such a one after it.
+    async fn pass_over(&self, seq: u64) -> Result<()> {
+        if seq > self.cursor {
+            let output = self.client.subscribe(&self.channel).from(seq).until_end().next().await;
+            self.taken.send_replace(output.map_err(cluster_error)?);
+        }
+        self.save().await
     }
 
     pub async fn keep_saving(&self) -> Result<Infallible> {
@@ -94,12 +106,20 @@ impl Outlet {
         let feed = Feed::open(&link.client, channel.as_deref().unwrap_or_default(), name)
             .await
             .map_err(cluster_error)?;
+        if !feed.credential.is_empty() {
+            let why = format!(
+                "credential {} has a consumer named {name}; rename the sink, or drop that",
+                feed.credential
+            );
+            return Err(crate::fail("settings", why));
+        }
         let codec = link.client.codec().await.map_err(cluster_error)?;
         let channel_id = codec.catalog().channel_id(&feed.channel).unwrap_or_default();
-        link.from.inspect(|from| {
-            tracing::warn!("connector {name} goes on from output {from}, on an operator's word")
-        });
-        let from = link.from.unwrap_or(feed.next_seq());
+        if let Some(from) = link.from.get() {
+            tracing::warn!("connector {name} goes on from output {from}, on an operator's word");
+            feed.pass_over(from.saturating_sub(1)).await?;
+        }
+        let from = link.from.get().unwrap_or(feed.next_seq());
         link.driver.gauge.lock().cursor = Some((channel_id, from.saturating_sub(1)));
         Ok(Outlet { feed, driver: link.driver.clone(), codec, channel_id, from })
     }

@@ -146,7 +146,9 @@ impl Connector {
     pub(crate) fn access(&self) -> Result<Access, String> {
         let Settings { url, user, password, tls, .. } = &self.settings;
         let parse = |text: &str| {
-            Url::parse(text).ok().filter(|url| url.has_host() && self.schemes.contains(&url.scheme()))
+            Url::parse(text).ok().filter(|url| {
+                (url.has_host() || url.scheme() == "file") && self.schemes.contains(&url.scheme())
+            })
         };
         let urls = url.read(&self.folder)?.lines().map(parse).collect::<Option<Vec<_>>>();
         let no_url = || format!("its url must be like {}://HOST:PORT", self.schemes.join("://HOST:PORT or "));

@@ -4,7 +4,7 @@ use prost::Message as _;
 use twinlog_proto::{
     Denial, DenialKind, Load, Message, Op, Outcome, Queued, Redrive,
     packed::{Answer, Input},
-    system::{NAME_BYTES_MAX, NO_ROOM_FOR_KEY, STOPS, Stopped, is_id_key},
+    system::{NAME_BYTES_MAX, NO_ROOM_FOR_KEY, STOPS, Stopped, credential_key, is_id_key},
 };
 
 use crate::{
@@ -92,7 +92,8 @@ impl<'a> Batch<'a> {
             if seq.is_multiple_of(PREFETCH_INPUTS) {
                 self.prefetch((&name, seq), ahead, kinds);
             }
-            let mut attempt = attempt_at(kinds, &name, seq, input);
+            let key = credential_key(&source.row.credential, input.key);
+            let mut attempt = attempt_at(kinds, &name, seq, Input { key: &key, ..input });
             let earlier =
                 if is_offender { Some((name.clone(), seq)) } else { self.offender_under_key(&attempt) };
             earlier.iter().try_for_each(|(name, seq)| self.check_offender(name, *seq)).map_err(denied)?;

@@ -1,6 +1,6 @@
 //! Whether a build can run on the data that other builds have left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorSet};
@@ -29,7 +29,7 @@ impl Misfit {
         }
         let conflict =
             |what: String| Misfit::Conflict(format!("this build does not fit the cluster's data: {what}"));
-        let mut migrated = Vec::new();
+        let (mut migrated, mut kept) = (Vec::new(), Vec::new());
         for old in &stored.tables {
             let Some(new) = own.tables.iter().find(|new| new.name == old.name) else { continue };
             if new.key != old.key {
@@ -45,11 +45,15 @@ impl Misfit {
                 return Some(conflict(format!(
                     "table {name} holds {old}, not {new}; add a migration to version {next}"
                 )));
+            } else {
+                kept.push(old.value_type.as_str());
             }
         }
 
-        let (own_messages, mut outdated) = (messages(&own), None);
-        for (name, old) in messages(stored).iter().filter(|(name, _)| !migrated.contains(name)) {
+        let (own_messages, old_messages, mut outdated) = (messages(&own), messages(stored), None);
+        let still_stored = with_their_parts(kept, &old_messages);
+        migrated.retain(|name| !still_stored.contains(name.as_str()));
+        for (name, old) in old_messages.iter().filter(|(name, _)| !migrated.contains(name)) {
             let Some(new) = own_messages.get(name) else { continue };
             for field in &old.field {
                 let what = format!("field {} of {name} ({})", field.number(), field.name());
@@ -82,6 +86,20 @@ impl Misfit {
             ..Failure::default()
         }
     }
+}
+
+/// These messages' names, and those of all that they can contain.
+fn with_their_parts<'a>(
+    mut names: Vec<&'a str>,
+    messages: &'a BTreeMap<String, DescriptorProto>,
+) -> BTreeSet<&'a str> {
+    let mut found = BTreeSet::new();
+    while let Some(name) = names.pop() {
+        if let (true, Some(message)) = (found.insert(name), messages.get(name)) {
+            names.extend(message.field.iter().map(|field| field.type_name().trim_start_matches('.')));
+        }
+    }
+    found
 }
 
 fn shape(field: &FieldDescriptorProto) -> impl PartialEq {

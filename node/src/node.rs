@@ -278,6 +278,7 @@ impl Node {
             term: self.drive.leading.unwrap_or(0),
             accepting: self.drive.leading.is_some() && self.can_run() && self.pressure().is_none(),
             timeline: self.replica.saved_timeline(),
+            cluster_id: self.replica.state().timelines.first().map_or(0, |first| first.id),
         };
         if std::mem::replace(&mut self.leadership, leadership) != leadership {
             self.emit(Effect::Leadership(leadership));

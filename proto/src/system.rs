@@ -2,7 +2,7 @@
 //!
 //! They are rows like any other, so that undo, replication and snapshots need nothing special for them.
 
-use std::marker::PhantomData;
+use std::{borrow::Cow, marker::PhantomData};
 
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -131,9 +131,21 @@ pub const LOAD_BYTES_MAX: usize = 24 << 20;
 /// The idempotency key for a message that has an id of its own. It holds for a number of its source's inputs and not
 /// for a time, since a broker delivers again what came last, however long ago that was.
 pub fn id_key(source: &str, id: &str) -> String {
-    match format!("{source}\n{id}") {
-        key if key.len() <= NAME_BYTES_MAX => key,
-        _ => format!("{source}\n{:032x}", xxh3_128(id.as_bytes())),
+    key_under(source, '\n', id)
+}
+
+/// A key as it is stored for a credential that is bound to its sources, so that no other can use it up or learn its answer.
+pub fn credential_key<'a>(credential: &str, key: &'a str) -> Cow<'a, str> {
+    match credential.is_empty() || key.is_empty() || key.len() > NAME_BYTES_MAX {
+        true => key.into(),
+        false => key_under(credential, '\t', key).into(),
+    }
+}
+
+fn key_under(owner: &str, separator: char, key: &str) -> String {
+    match format!("{owner}{separator}{key}") {
+        whole if whole.len() <= NAME_BYTES_MAX => whole,
+        _ => format!("{owner}{separator}{:032x}", xxh3_128(key.as_bytes())),
     }
 }
 

@@ -9,6 +9,10 @@ use twinlog_proto::{Denial, DenialKind, Member, Standing};
 
 use crate::{Notice, Replica, replica::place_among_members, storage::start_raft};
 
+fn names_of(members: &[Member]) -> String {
+    Vec::from_iter(members.iter().map(|member| member.name.as_str())).join(", ")
+}
+
 impl Replica {
     /// Checks that this node could change to `members`, and unless that is all, begins to.
     pub fn change_members(&mut self, members: Vec<Member>, check_only: bool) -> Result<(), Denial> {
@@ -28,14 +32,16 @@ impl Replica {
                 "can add one member and remove one at a time"
             }
             Standing::Voter if self.next_members.is_none() && self.mending.is_none() => "",
-            _ => {
-                "is still recovering or changing members; go back to the old ones until `status` shows no problem"
+            Standing::Regrouping => {
+                "is amid another change, which cannot be undone; give every node the members that it has, or empty its folder"
             }
+            _ => "is still recovering; go back to the old ones until `status` shows no problem",
         };
         if !why_not.is_empty() {
-            return Err(
-                DenialKind::Invalid.because(format!("{name} cannot take the new members: it {why_not}"))
-            );
+            let has = names_of(old);
+            return Err(DenialKind::Invalid.because(format!(
+                "{name} has the members {has}, and cannot take the new ones: it {why_not}"
+            )));
         }
         if !check_only {
             self.next_members = Some(members);
@@ -54,7 +60,7 @@ impl Replica {
             state.carried_over = carried.map(|member| member.name.clone()).collect();
             state.set_standing(Standing::Regrouping);
         }
-        let names = Vec::from_iter(members.iter().map(|member| member.name.as_str())).join(", ");
+        let names = names_of(&members);
         // The vote was for an id of the old list. It is taken as cast when the node gets its standing back.
         (state.members, state.vote) = (members, 0);
         (self.id, self.peers) = place_among_members(&self.state, &mut self.random);

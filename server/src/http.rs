@@ -20,7 +20,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{task::spawn_blocking, time::timeout};
 use twinlog_client::{Codec, CodecError, DenialKind, Error, Outcome};
-use twinlog_proto::system::NO_ROOM_FOR_KEY;
+use twinlog_proto::system::{NO_ROOM_FOR_KEY, credential_key};
 
 use crate::{Config, guard::Caller, hub::Handle};
 
@@ -101,7 +101,7 @@ async fn post_input(
     let body =
         timeout(setup.config.request_timeout, Bytes::from_request(request, &())).await.map_err(slow)?;
     let body = body.map_err(|rejection| Problem(rejection.status(), rejection.body_text()))?;
-    let (key, codec) = (idempotency_key(&headers)?, setup.codec().await?);
+    let (key, codec) = (credential_key(&caller.binding(), idempotency_key(&headers)?), setup.codec().await?);
     let descriptor = codec.input_type(&type_name)?;
     let (kind, is_large) = (descriptor.clone(), body.len() > INLINE_BYTES_MAX);
     let encode = move || Codec::from_json(&kind, &body);
@@ -116,7 +116,7 @@ async fn post_input(
     }
 
     let receipt =
-        setup.producer(caller.name()).await?.send_encoded(descriptor.full_name(), key, &payload).await?;
+        setup.producer(caller.name()).await?.send_encoded(descriptor.full_name(), &key, &payload).await?;
     let answer = receipt.await.map_err(|error| {
         let advice =
             "the input may or may not have taken effect; repeat it only under the same Idempotency-Key";

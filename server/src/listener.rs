@@ -104,8 +104,7 @@ async fn converse(
     current: Current,
     mut closing: watch::Receiver<()>,
 ) -> io::Result<()> {
-    let (credentials, patience) =
-        (current.get().config.credentials.clone(), current.get().config.request_timeout);
+    let patience = current.get().config.request_timeout;
     let socket = timeout(patience, tls.accept_client(stream)).await??;
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(patience);
@@ -135,7 +134,7 @@ async fn converse(
     tokio::select! {
         end = connection.as_mut() => return end.map_err(io::Error::other),
         // Its streams may have been opened with a credential that has been taken away.
-        () = current.until(|now| credentials.iter().any(|old| !now.config.credentials.contains(old))) => {}
+        () = current.until_a_credential_goes() => {}
         () = stranger => {}
         _ = closing.changed() => {}
     }

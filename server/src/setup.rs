@@ -94,6 +94,18 @@ impl Current {
         self.0.subscribe().wait_for(|setup| check(setup)).await.ok();
     }
 
+    pub async fn until_a_credential_goes(&self) {
+        let mut changes = self.0.subscribe();
+        let mut before = changes.borrow_and_update().clone();
+        while changes.changed().await.is_ok() {
+            let now = changes.borrow_and_update().clone();
+            if before.config.credentials.iter().any(|old| !now.config.credentials.contains(old)) {
+                return;
+            }
+            before = now;
+        }
+    }
+
     /// Reads the file again. With a `digest`, it must be the one that an operator has.
     pub async fn reload(&self, node: &Handle, digest: Option<u64>, check_only: bool) -> Result<(), Denial> {
         let (old, invalid) = (self.get(), |why: String| DenialKind::Invalid.because(why));

@@ -18,7 +18,7 @@ pub struct Survey<'a> {
     config: &'a Config,
     /// Each node, with its own view if that could be had.
     pub nodes: Vec<(&'a NodeConfig, Option<NodeStatus>)>,
-    /// Why a node has refused the credential, if one has.
+    /// Why a node has refused the credential, or why its certificate is not trusted.
     pub refusal: Option<Error>,
     stops: Vec<(Stopped, Stop)>,
     /// The durable consumers, once it is [in detail](Self::in_detail).
@@ -42,6 +42,7 @@ impl<'a> Survey<'a> {
         let statuses = client.clone().with_timeout(STATUS_PATIENCE).statuses().await;
         let refusal = statuses.iter().find_map(|status| match status {
             Err(error @ Error::Denied(denial)) if denial.kind == DenialKind::Forbidden => Some(error.clone()),
+            Err(error) if error.to_string().contains("invalid peer certificate") => Some(error.clone()),
             _ => None,
         });
         let nodes = config.nodes.iter().zip(statuses.into_iter().map(Result::ok)).collect();
@@ -99,7 +100,10 @@ impl<'a> Survey<'a> {
         let has_backup = self.reachable().any(|status| status.role() == Role::Backup);
         match self.leader().map_or(Health::Unavailable, NodeStatus::health) {
             // The primary has yet to notice.
-            Health::Protected if !has_backup || self.reachable().count() < self.nodes.len() => {
+            Health::Protected
+                if !has_backup
+                    || self.reachable().filter(|status| status.is_ready).count() < self.nodes.len() =>
+            {
                 Health::Degraded
             }
             health => health,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{runtime, sink, source};
 use crate::{
     sql::rows,
-    support::{Cluster, Ran},
+    support::{Cluster, Ran, eventually},
 };
 
 /// A `Posted` has the fields of a `Transfer`, so one ledger's outputs can be another's inputs.
@@ -69,4 +69,22 @@ fn a_cluster_that_is_made_anew_stops_the_source() {
     second.run("resume --connector link --from 1").ok();
     second.wait_for_count("rejected", 3);
     assert_eq!(amounts(&second), json!([[1], [2], [3]]));
+}
+
+#[test]
+fn a_receiver_that_has_forgotten_what_it_took_stops_the_sink() {
+    let (mut first, mut second) = (Cluster::init("--data-nodes 1", ""), Cluster::start("--data-nodes 1", ""));
+    add(&first, &sink("link", "postings", &keys_of(&second)));
+    first.start_all();
+    first.deposit(1, 1);
+    eventually("the cursor has moved", || (first.status()["consumers"][0]["lag"] == 0).then_some(()));
+    first.kill_all();
+    second.kill_all();
+    fs::remove_dir_all(second.path("data")).unwrap();
+    first.start_all();
+    second.start_all();
+    first.deposit(1, 2);
+    first.connector_is("link", "stopped", "the receiver has none of them");
+    first.run("resume --connector link --from 1").ok();
+    second.wait_for_count("rejected", 2);
 }

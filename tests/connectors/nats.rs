@@ -194,6 +194,20 @@ fn a_stream_that_has_lost_messages_or_is_made_anew_stops_the_source_until_an_ope
     cluster.run("resume --connector in --from 1").ok();
     cluster.wait_for_count("committed", 27);
     assert_eq!(cluster.balances(""), [(1, 2), (2, 5), (3, 20)].into());
+
+    // Gaps in the middle count too, and an operator's word holds for one of them.
+    cluster.kill_all();
+    nats.publish(&vec![deposit(4, 1); 5]);
+    for seq in [22, 24] {
+        let stream = nats.stream("in");
+        nats.runtime.block_on(stream.delete_message(seq)).unwrap();
+    }
+    cluster.start_all();
+    for seq in [22, 24] {
+        cluster.connector_is("in", "stopped", &format!("has removed {seq} to {seq} unread"));
+        cluster.run(&format!("resume --connector in --from {}", seq + 1)).ok();
+    }
+    cluster.wait_for_count("committed", 30);
 }
 
 #[test]

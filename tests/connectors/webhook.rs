@@ -276,3 +276,29 @@ fn a_silent_sink_costs_no_memory_and_holds_the_log_until_it_is_removed_and_dropp
         nodes.iter().all(|node| node["bytes"].as_u64().unwrap_or(0) < 32 << 20).then_some(())
     });
 }
+
+#[test]
+fn outputs_that_an_operator_passes_over_stay_so() {
+    let receiver = Receiver::answering(410);
+    let mut cluster = Cluster::start("", &sink("hook", "postings", &receiver.keys()));
+    (1..=3).for_each(|amount| cluster.deposit(1, amount));
+    cluster.connector_is("hook", "stopped", "http.410");
+    cluster.run("resume --connector hook --from 4").ok();
+    eventually("the cursor has moved", || (cluster.status()["consumers"][0]["lag"] == 0).then_some(()));
+    receiver.answer(204);
+    cluster.fail_over();
+    cluster.deposit(1, 4);
+    assert_eq!(eventually("an output has come", || receiver.accepted().first().cloned())["seq"], 4);
+}
+
+#[test]
+fn a_sink_does_not_take_over_a_credentials_consumer() {
+    let (mut cluster, receiver) = (Cluster::start("--secure --data-nodes 1", ""), Receiver::answering(204));
+    cluster.deposit(1, 1);
+    cluster.run("read postings --consumer hook --credential reader").ok();
+    cluster.kill_all();
+    let settings = fs::read_to_string(cluster.path("twinlog.toml")).unwrap();
+    cluster.write("twinlog.toml", settings + &sink("hook", "postings", &receiver.keys()));
+    cluster.start_all();
+    cluster.connector_is("hook", "stopped", "credential reader has a consumer named hook");
+}

@@ -62,17 +62,19 @@ fn a_migration_that_fails_stops_the_engine_and_a_mended_build_goes_on_from_there
         if key == 20 { Err(fail("bug", "no")) } else { Ok(Account { balance: 10 * old.balance }) }
     };
     let mut stopped = succeed(&first(), base().migration(2, ACCOUNTS, broken));
-    assert_eq!(stopped.send("", [Deposit { account: 1, amount: 70 }]), []);
     assert!(is_migrated(&mut succeed(&stopped, third())));
+    assert_eq!(stopped.send("", [Deposit { account: 1, amount: 70 }]), []);
 }
 
 #[test]
-fn a_build_that_is_older_or_reads_rows_as_something_else_writes_nothing() {
+fn a_build_that_is_older_or_reads_rows_as_something_else_takes_no_input() {
     let upgraded = succeed(&first(), third());
     let other_rows = App::new("ledger").table(Table::<u64, Deposit>::new(ACCOUNTS.name())).version(4);
     let other_keys = App::new("ledger").table(Table::<String, Account>::new(ACCOUNTS.name())).version(4);
     for app in [ledger::app(), base().version(2), other_rows, other_keys] {
-        assert_eq!(succeed(&upgraded, app).log.len(), upgraded.log.len());
+        let mut misfit = succeed(&upgraded, app);
+        assert!(is_migrated(&mut succeed(&misfit, third())));
+        assert_eq!(misfit.send("", [Deposit { account: 1, amount: 1 }]), []);
     }
     assert!(is_migrated(&mut succeed(&upgraded, base().version(4))));
 }

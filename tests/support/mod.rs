@@ -37,10 +37,6 @@ pub fn folder_or_skip(variable: &str, content: &str) -> Option<PathBuf> {
     folder
 }
 
-fn client(config: &Config, credential: &str) -> Client {
-    config.client(&config.access(credential, None).unwrap()).unwrap().with_timeout(PATIENCE)
-}
-
 pub fn transfer(from: u64, to: u64, amount: i64, memo: &str) -> Transfer {
     Transfer { from, to, amount, memo: memo.into() }
 }
@@ -143,7 +139,8 @@ impl Cluster {
     }
 
     pub fn client_as(&self, credential: &str) -> Client {
-        client(&self.config(), credential)
+        let config = self.config();
+        config.client(&config.access(credential, None).unwrap()).unwrap().with_timeout(PATIENCE)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -11,7 +11,7 @@ use std::{
 use twinlog::{Outcome, client::Client};
 use twinlog_examples::ledger::{Account, Deposit};
 
-use super::{Cluster, eventually};
+use super::{Cluster, PATIENCE, eventually};
 
 pub struct Steady {
     answered: Arc<AtomicI64>,
@@ -42,9 +42,14 @@ impl Steady {
     pub fn start(cluster: &Cluster) -> Steady {
         let (answered, is_ending) = (Arc::<AtomicI64>::default(), Arc::<AtomicBool>::default());
         let (config, shared) = (cluster.config(), (answered.clone(), is_ending.clone()));
+        // It also knows where nodes will be added.
+        let scheme = if config.is_secure() { "https" } else { "http" };
+        let urls =
+            [0, 2, 4, 10].map(|offset| format!("{scheme}://127.0.0.1:{}", cluster.ports.base + offset));
         let thread = thread::spawn(move || {
             tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-                deposit(super::client(&config, "admin"), &shared.0, &shared.1).await;
+                let client = Client::with_access(urls, &config.access("admin", None).unwrap()).unwrap();
+                deposit(client.with_timeout(PATIENCE), &shared.0, &shared.1).await;
             });
         });
         let steady = Steady { answered, is_ending, thread };

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    io::Write,
     path::PathBuf,
     process::{Child, Command, Stdio},
 };
@@ -18,16 +19,8 @@ pub struct Hosts(TempDir);
 /// A node's process, which ends with the test.
 pub struct Node(Child);
 
-fn run(program: &str, words: &str) {
-    assert!(Command::new(program).args(words.split(' ')).status().unwrap().success(), "{program} {words}");
-}
-
-fn namespace(host: usize) -> String {
-    format!("twinlog-{}-{host}", std::process::id())
-}
-
-fn ip(host: usize, words: &str) {
-    run("ip", &format!("-n {} {words}", namespace(host)));
+fn ip(words: &str) {
+    assert!(Command::new("ip").args(words.split(' ')).status().unwrap().success(), "ip {words}");
 }
 
 pub fn address(host: usize) -> String {
@@ -35,25 +28,41 @@ pub fn address(host: usize) -> String {
 }
 
 impl Hosts {
-    pub fn new() -> Hosts {
+    fn namespace(&self, host: usize) -> String {
+        format!("twinlog{}-{host}", self.0.path().file_name().unwrap().display())
+    }
+
+    fn ip(&self, host: usize, words: &str) {
+        ip(&format!("-n {} {words}", self.namespace(host)));
+    }
+
+    /// Without leave to make namespaces, the test is skipped, and says so.
+    pub fn new() -> Option<Hosts> {
+        if std::env::var_os("TWINLOG_NAMESPACES").is_none() {
+            // Written past the test harness, which would hide it.
+            std::io::stderr()
+                .write_all(b"skipped: set TWINLOG_NAMESPACES=1, as root with iproute2\n")
+                .unwrap();
+            return None;
+        }
         let hosts = Hosts(tempfile::tempdir().unwrap());
         for host in 0..HOSTS {
             fs::create_dir_all(hosts.path(host, "")).unwrap();
-            run("ip", &format!("netns add {}", namespace(host)));
+            ip(&format!("netns add {}", hosts.namespace(host)));
             if host == OPERATOR {
-                ip(host, "link add net type bridge");
+                hosts.ip(host, "link add net type bridge");
             } else {
-                ip(
+                hosts.ip(
                     OPERATOR,
-                    &format!("link add port{host} type veth peer name net netns {}", namespace(host)),
+                    &format!("link add port{host} type veth peer name net netns {}", hosts.namespace(host)),
                 );
-                ip(OPERATOR, &format!("link set port{host} master net up"));
+                hosts.ip(OPERATOR, &format!("link set port{host} master net up"));
             }
-            ip(host, &format!("address add {}/24 dev net", address(host)));
-            ip(host, "link set net up");
-            ip(host, "link set lo up");
+            hosts.ip(host, &format!("address add {}/24 dev net", address(host)));
+            hosts.ip(host, "link set net up");
+            hosts.ip(host, "link set lo up");
         }
-        hosts
+        Some(hosts)
     }
 
     pub fn path(&self, host: usize, file: &str) -> PathBuf {
@@ -67,12 +76,12 @@ impl Hosts {
     }
 
     pub fn unplug(&self, host: usize) {
-        ip(OPERATOR, &format!("link set port{host} down"));
+        self.ip(OPERATOR, &format!("link set port{host} down"));
     }
 
     fn command(&self, host: usize, program: &str, words: &str) -> Command {
         let mut command = Command::new("ip");
-        command.args(["netns", "exec", &namespace(host), program]).args(words.split(' '));
+        command.args(["netns", "exec", &self.namespace(host), program]).args(words.split(' '));
         command
             .current_dir(self.path(host, ""))
             .stdin(Stdio::piped())
@@ -94,7 +103,7 @@ impl Hosts {
 impl Drop for Hosts {
     fn drop(&mut self) {
         for host in 0..HOSTS {
-            Command::new("ip").args(["netns", "delete", &namespace(host)]).status().ok();
+            Command::new("ip").args(["netns", "delete", &self.namespace(host)]).status().ok();
             if std::thread::panicking() {
                 eprintln!(
                     "--- host {host}\n{}",

@@ -8,7 +8,6 @@ mod running;
 use std::{
     collections::BTreeMap,
     fs,
-    io::Write,
     sync::atomic::{AtomicU64, Ordering::SeqCst},
     thread,
 };
@@ -76,13 +75,7 @@ impl Hosts {
 
 #[test]
 fn a_cluster_on_three_hosts_loses_one_is_upgraded_and_is_restored() {
-    if std::env::var_os("TWINLOG_NAMESPACES").is_none() {
-        // Written past the test harness, which would hide it.
-        return std::io::stderr()
-            .write_all(b"skipped: set TWINLOG_NAMESPACES=1, as root with iproute2\n")
-            .unwrap();
-    }
-    let hosts = &Hosts::new();
+    let Some(hosts) = &Hosts::new() else { return };
     let mut places = BTreeMap::from([("a", 1), ("b", 2), ("witness", 3)]);
     let rows = String::from_iter((1..=ACCOUNTS).map(|account| format!("{account},1\n")));
     hosts.operate(&format!("init . --hosts {}", [1, 2, 3].map(address).join(",")));
@@ -138,4 +131,22 @@ fn a_cluster_on_three_hosts_loses_one_is_upgraded_and_is_restored() {
     hosts.assert_holds(sent, &["balance", "credited"]);
     hosts.send(sent);
     hosts.assert_holds(sent + 1, &["balance", "credited"]);
+}
+
+#[test]
+fn a_programs_own_connector_gets_the_outputs() {
+    let Some(hosts) = Hosts::new() else { return };
+    let [settings, lines, rows] = ["twinlog.toml", "lines", "pay.csv"].map(|file| hosts.path(OPERATOR, file));
+    hosts.operate("init . --data-nodes 1");
+    let sink = format!(
+        "[[sink]]\nname = 'own'\ntype = 'append'\nchannel = 'postings'\nurl = 'file://{}'",
+        lines.display()
+    );
+    fs::write(&settings, fs::read_to_string(&settings).unwrap() + &sink).unwrap();
+    fs::write(rows, "account,amount\n1,5\n").unwrap();
+    let _node = hosts.start(OPERATOR, FIRST, "a");
+    hosts.operate("send pay.csv --type Deposit");
+    let line: Value =
+        eventually("the file has a line", || serde_json::from_slice(&fs::read(&lines).ok()?).ok());
+    assert_eq!(line["message"]["amount"], "5");
 }

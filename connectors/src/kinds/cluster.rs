@@ -77,7 +77,11 @@ async fn relay(link: &Link, feed: &Feed, to: &Client) -> Result<Infallible> {
 /// Reads on from the bookmark, if the history that it belongs to is still there.
 async fn subscribe(link: &Link, feed: &Feed, bookmark: Option<Bookmark>) -> Result<Subscription> {
     let from = |seq| feed.client.subscribe(&feed.channel).from(seq);
-    let Some(Bookmark { next, origin, stamp, .. }) = bookmark else { return Ok(from(feed.next_seq())) };
+    let Some(Bookmark { next, origin, stamp, .. }) = bookmark else {
+        let why =
+            format_args!("outputs up to {} were passed on, but the receiver has none of them", feed.cursor);
+        return Ok(from(if feed.cursor == 0 { 0 } else { link.lost(why, feed.cursor + 1)? }));
+    };
     let seen = Seen { timeline_id: origin, txn: stamp };
     // The last output that was taken may have committed without the cursor having moved over it.
     let mut check = from(next.min(feed.cursor + 1).max(next - 1)).having_seen(seen).until_end();

@@ -93,7 +93,11 @@ fn classify(error: &KafkaError, reason: &str) -> Error {
         Some(_) => "kafka",
         None => "settings",
     };
-    fail(kind, format!("{error} {reason}").trim_end())
+    match error {
+        // The library's own text has the value, which may be a secret.
+        KafkaError::ClientConfig(_, why, key, _) => fail(kind, format_args!("property {key}: {why}")),
+        _ => fail(kind, format!("{error} {reason}").trim_end()),
+    }
 }
 
 /// Runs `work` on a new client. Its settings are the `defaults`, the user's `properties`, and then those that are `vital`.

@@ -103,7 +103,12 @@ impl Config {
         if !self.is_secure() {
             return Ok(Access::default());
         }
-        let token = token.map_or_else(|| self.read_key(&format!("{credential}.token")), Ok)?;
+        let advise = |error: ConfigError| ConfigError {
+            cause: error.cause + "; --credential names another token there, and TWINLOG_TOKEN holds one",
+            ..error
+        };
+        let token =
+            token.map_or_else(|| self.read_key(&format!("{credential}.token")).map_err(advise), Ok)?;
         Ok(Access { authority: Some(self.read_key("ca.pem")?), token: Some(token.trim().into()), why: None })
     }
 

@@ -76,7 +76,7 @@ async fn held(Extension(Caller { setup, .. }): Extension<Caller>) -> Result<Json
     // There may be millions, and this thread also sends the heartbeats.
     let describe = move || {
         let mut held: Vec<((String, u64), twinlog_client::Held)> = rows.decode()?;
-        held.sort_by_key(|(_, held)| std::cmp::Reverse(held.txn));
+        held.sort_by_key(|((_, seq), held)| std::cmp::Reverse((held.txn, *seq)));
         let inputs = Vec::from_iter(held.iter().take(HELD_MAX).map(|(_, held)| codec.held(held)));
         Ok(Json(json!({ "total": held.len(), "inputs": inputs })))
     };

@@ -162,7 +162,9 @@ impl Restore {
 /// The state of a node that has been promoted at the export's end.
 fn new_timeline(head: &Manifest, name: &str, config: &Config) -> NodeState {
     let (fork, NodeState { mut timelines, term, .. }) = (head.synced, head.state.clone().unwrap_or_default());
-    let number = timelines.last().map_or(0, |latest| latest.number) + 1;
+    // The backup knows nothing of timelines since, so the time keeps this one's number above theirs.
+    let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |now| now.as_millis() as u64);
+    let number = now.max(timelines.last().map_or(0, |latest| latest.number) + 1);
     timelines.retain(|timeline| timeline.fork < fork);
     timelines.push(Timeline { number, id: fastrand::u64(1..), fork });
     NodeState {

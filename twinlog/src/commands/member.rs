@@ -32,7 +32,7 @@ pub(super) enum Member {
         name: String,
         #[command(flatten)]
         place: Place,
-        /// Give it another name too, after which the old host's key is of no use
+        /// Give it another name too, after which the old host's certificate is no member's
         #[arg(long = "as", value_name = "NAME")]
         new_name: Option<String>,
     },
@@ -122,6 +122,11 @@ impl Member {
         keys::edit_settings(&config.folder, change, certify)?;
         eprintln!("Changed twinlog.toml. Copy it to every node's host, and run `member apply`.");
         old.iter().for_each(|old| eprintln!("Make sure that {old} no longer runs where it did."));
+        if old.is_some() && config.is_secure() {
+            eprintln!(
+                "Its host has nodes.token, which has the admin right. `credential add nodes --rights admin` makes a new one."
+            );
+        }
         if let Some((_, name)) = &new {
             eprintln!(
                 "Then start {name} with an empty folder. {}",
@@ -196,5 +201,10 @@ async fn apply(cluster: &Cluster) -> anyhow::Result<()> {
     }
     eprintln!("The running nodes have the new settings.");
     others.iter().for_each(|name| eprintln!("{name} is not running, and gets them when it starts."));
+    if 2 * reachable.len() <= members.len() {
+        eprintln!("Nothing commits until then.");
+    } else if old.is_some() {
+        cluster.client.last_txn().await.context("no primary has been elected; see `status`")?;
+    }
     Ok(())
 }

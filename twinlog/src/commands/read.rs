@@ -1,5 +1,8 @@
 //! `read` and `state`
 
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
 use twinlog_client::{Client, Codec, Error, Output, Question, StateAt, Subscription};
 
 use super::{
@@ -10,6 +13,8 @@ use crate::output;
 
 /// A consumer's cursor is moved at least after this many outputs.
 const ACKNOWLEDGE_EVERY: usize = 50_000;
+/// A cursor's move takes a commit, so outputs are gathered for this long first.
+const GATHERING: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub(super) struct Read {
@@ -69,6 +74,7 @@ impl Read {
         codec: &mut Codec,
     ) -> anyhow::Result<bool> {
         let (mut next, mut last, mut lines) = (outputs.next().await?, None::<Output>, Vec::new());
+        let due = Instant::now() + GATHERING;
         for printed in 1.. {
             let Some(output) = next else { break };
             if codec.catalog().type_id(&output.type_name).is_none() {
@@ -76,8 +82,12 @@ impl Read {
             }
             codec.write_output(&output, &mut lines)?;
             output::flush_if_full(&mut lines)?;
-            (last, next) =
-                (Some(output), if printed < ACKNOWLEDGE_EVERY { outputs.try_next()? } else { None });
+            let has_room = printed < ACKNOWLEDGE_EVERY;
+            (last, next) = (Some(output), if has_room { outputs.try_next()? } else { None });
+            if next.is_none() && has_room && self.consumer.is_some() && Instant::now() < due {
+                output::flush(&mut lines)?;
+                next = timeout_at(due, outputs.next()).await.unwrap_or(Ok(None))?;
+            }
         }
         output::flush(&mut lines)?;
         if let Some(last) = last.as_ref().filter(|_| self.consumer.is_some()) {

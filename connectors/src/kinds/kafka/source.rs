@@ -79,7 +79,11 @@ async fn serve_errors(kafka: &Kafka) -> Result<Infallible> {
 impl Reader {
     async fn read_partitions(&self, link: &Link, kafka: &Kafka) -> Result<Infallible> {
         let ids = self.chosen(kafka).await?;
-        let opened = try_join_all(ids.iter().map(|id| self.open(link, kafka, *id))).await?;
+        // One by one, so that an operator's position goes to the partition that has asked for one.
+        let mut opened = Vec::new();
+        for id in &ids {
+            opened.push(self.open(link, kafka, *id).await?);
+        }
         let mut assignment = TopicPartitionList::new();
         for Partition { id, at, .. } in &opened {
             let start = at.next - u64::from(at.stamp != 0);
@@ -169,11 +173,13 @@ impl Reader {
                     continue;
                 }
                 (at.next, at.stamp) = (offset + 1, stamp);
-                let header = record
-                    .headers()
-                    .and_then(|headers| headers.iter().find(|header| header.key == TYPE_HEADER));
-                let type_name = header.and_then(|header| str::from_utf8(header.value?).ok());
-                let fault = record.payload().is_none().then_some("it is a tombstone");
+                // The library panics at a header whose name is not UTF-8.
+                let header = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                    record.headers()?.iter().find(|header| header.key == TYPE_HEADER)?.value
+                }));
+                let fault = header.is_err().then_some("a header's name is not text");
+                let fault = fault.or(record.payload().is_none().then_some("it is a tombstone"));
+                let type_name = header.ok().flatten().and_then(|value| str::from_utf8(value).ok());
                 inlet.take(Incoming { body, type_name, at, fault, id: None }, record.offset()).await?;
             }
         };

@@ -50,6 +50,8 @@ struct Reading<'a> {
     delivered: u64,
     /// Whether messages that vanish must have been this source's. Otherwise other consumers remove their own.
     owns_gaps: bool,
+    /// Whether every message of the stream is this source's, so that any gap is a loss.
+    takes_all: bool,
 }
 
 fn nats(error: impl std::error::Error + 'static) -> Error {
@@ -67,9 +69,10 @@ impl Source for Reader {
         with_connection(link, self.credentials.as_ref(), async |client, context| {
             let stream = context.get_stream(&self.stream).await.map_err(nats)?;
             let retention = stream.cached_info().config.retention;
-            let owns_gaps = self.subjects.is_empty() || retention == RetentionPolicy::Limits;
+            let takes_all = self.subjects.is_empty();
+            let owns_gaps = takes_all || retention == RetentionPolicy::Limits;
             let mut reading =
-                Reading { link, inlet, stream, at: Bookmark::default(), delivered: 0, owns_gaps };
+                Reading { link, inlet, stream, at: Bookmark::default(), delivered: 0, owns_gaps, takes_all };
             reading.find_start().await?;
             let consumer = self.replace_consumer(&reading).await?;
             link.connected();
@@ -91,15 +94,14 @@ impl Reader {
         &self,
         Reading { link, inlet, stream, at, .. }: &Reading<'_>,
     ) -> Result<PullConsumer> {
-        let (opened, prefix) = (inlet.opened_at(), format!("twinlog-{}", link.settings().name));
-        let prefix = format!("{prefix}-{:016x}-", opened.timeline_id);
+        let leader = link.client.leadership().ok_or_else(|| fail("io", "the node no longer leads"))?;
+        let prefix = format!("twinlog-{}-{:016x}-", link.settings().name, leader.cluster_id);
+        let opened = (leader.timeline, inlet.opened_at().txn);
         let remove_earlier = async || -> Result<()> {
             for name in stream.consumer_names().try_collect::<Vec<_>>().await.map_err(nats)? {
-                if name
-                    .strip_prefix(&prefix)
-                    .and_then(|txn| txn.parse().ok())
-                    .is_some_and(|txn: u64| txn < opened.txn)
-                {
+                let numbers = name.strip_prefix(&prefix).and_then(|numbers| numbers.split_once('-'));
+                let its = numbers.and_then(|(timeline, txn)| timeline.parse().ok().zip(txn.parse().ok()));
+                if its.is_some_and(|its| its < opened) {
                     stream.delete_consumer(&name).await.map_err(nats)?;
                 }
             }
@@ -113,7 +115,7 @@ impl Reader {
             _ => (DeliverPolicy::ByStartSequence { start_sequence: at.next }, AckPolicy::All),
         };
         let config = pull::Config {
-            durable_name: Some(format!("{prefix}{}", opened.txn)),
+            durable_name: Some(format!("{prefix}{}-{}", opened.0, opened.1)),
             deliver_policy,
             ack_policy,
             ack_wait: ACK_WAIT,
@@ -140,15 +142,16 @@ impl Reading<'_> {
                 self.link
                     .lost(format_args!("stream {name} ends at {last}, but {taken} was taken"), last + 1)?
             }
-            Some(kept) => self.after_gap(kept.next, info)?,
+            Some(kept) => self.after_gap(kept.next..kept.next, info)?,
         };
         self.at = Bookmark { next, origin: origin(info), ..Bookmark::default() };
         self.inlet.reach(self.at).await
     }
 
-    /// Where to go on instead of at `next`, given what the stream has removed.
-    fn after_gap(&self, next: u64, info: &Info) -> Result<u64> {
-        let (name, first) = (&info.config.name, info.state.first_sequence);
+    /// Where to go on instead of at the start of a gap, given what the stream has removed.
+    fn after_gap(&self, gap: std::ops::Range<u64>, info: &Info) -> Result<u64> {
+        let (name, next) = (&info.config.name, gap.start);
+        let first = info.state.first_sequence.max(if self.takes_all { gap.end } else { 0 });
         match first > next && self.owns_gaps {
             true => self
                 .link
@@ -188,7 +191,7 @@ impl Reading<'_> {
                 looked = Some(self.stream.get_info().await.map_err(nats)?);
             }
             if let Some(stream) = looked.as_ref().filter(|_| seq > self.at.next) {
-                self.at.next = self.after_gap(self.at.next, stream)?;
+                self.at.next = self.after_gap(self.at.next..seq, stream)?;
             }
             let async_nats::Message { reply, payload, headers, .. } = message.message;
             let reply = reply.expect("its info was read from there");
@@ -219,7 +222,7 @@ impl Reading<'_> {
             && consumer.delivered.consumer_sequence == self.delivered
             && end > self.at.next
         {
-            self.at.next = self.after_gap(self.at.next, &stream)?.max(end);
+            self.at.next = self.after_gap(self.at.next..end, &stream)?.max(end);
             self.inlet.reach(self.at).await?;
         }
         Ok(())
