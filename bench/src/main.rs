@@ -114,6 +114,8 @@ async fn compare<P: Peer>(options: &Options) -> Result<Curve> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let options = Options::parse();
+    #[allow(deprecated, reason = "the HTTP client wants a provider, though it speaks no TLS here")]
+    rustls::crypto::ring::default_provider().install_default().ok();
     let wanted = |part: &Part| options.only.is_empty() || options.only.contains(part);
     if Part::value_variants().iter().any(|part| {
         wanted(part) && !matches!(part, Part::Alone | Part::Upkeep | Part::Soak | Part::Connectors)

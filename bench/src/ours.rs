@@ -25,6 +25,8 @@ use crate::{
 };
 
 const NODES: [&str; 3] = ["a", "b", "witness"];
+/// A planned change of primary has stopped the answers by then. Later waits are the disk's.
+const PLANNED_WITHIN: Duration = Duration::from_millis(20);
 
 pub struct Twinlog {
     _subscriber: JoinSet<Result<()>>,
@@ -52,7 +54,7 @@ impl Peer for Twinlog {
     type Lane = ();
 
     async fn start(options: &Options, accounts: u64) -> Result<Twinlog> {
-        Twinlog::start_with(options, accounts, "").await
+        Twinlog::start_with(options, accounts, &format!("--base-port {}", options.base_port)).await
     }
 
     async fn lane(&self) -> Result<()> {
@@ -90,7 +92,7 @@ pub struct Timeline {
 impl Twinlog {
     async fn start_with(options: &Options, accounts: u64, flags: &str) -> Result<Twinlog> {
         let (mut site, program) = (Site::new()?, options.twinlog.clone());
-        site.run(site.command(&program, &format!("init . --base-port {} {flags}", options.base_port))?)?;
+        site.run(site.command(&program, &format!("init . {flags}"))?)?;
         for name in NODES {
             site.servers.push(site.command(&program, &format!("node {name}"))?.spawn()?);
         }
@@ -146,6 +148,16 @@ impl Twinlog {
         Ok((Timeline { fault, measured }, restarted.elapsed()))
     }
 
+    /// The nodes' CPU time for each input, over half a second flat out with something going on `meanwhile`.
+    async fn cpu_time(&self, books: &mut Books, meanwhile: impl Future<Output = Result<()>>) -> Result<f64> {
+        let (time, transfers) = (self.site.cpu_time()?, books.transfers);
+        tokio::try_join!(
+            Load { shape: Self::SHAPES[0], rate: None, seconds: 0.5 }.run(self, books),
+            meanwhile
+        )?;
+        Ok((self.site.cpu_time()? - time).as_secs_f64() / (books.transfers - transfers) as f64)
+    }
+
     /// Prints the median of the longest waits for an answer, and returns the timeline that has it.
     async fn time_failovers(
         &mut self,
@@ -158,6 +170,8 @@ impl Twinlog {
         for _ in 0..7 {
             let (timeline, back) = self.fail_over(signal, rate, books).await?;
             let after = timeline.measured.answers.windows(2).filter(|pair| pair[1].0 > timeline.fault);
+            let is_planned = signal.is_none_or(|signal| signal == Signal::TERM);
+            let after = after.filter(|pair| !is_planned || pair[0].0 < timeline.fault + PLANNED_WITHIN);
             runs.push((
                 after.map(|pair| pair[1].0 - pair[0].0).max().context("nothing was answered")?,
                 back,
@@ -211,60 +225,45 @@ pub async fn measure_alone(options: &Options) -> Result<Timeline> {
     Ok(timeline)
 }
 
-/// The nodes' CPU time for each input, in nanoseconds, while `/metrics` of each is fetched so often.
-async fn cpu_time(options: &Options, flags: &str, scrapes_a_second: u32) -> Result<f64> {
-    let (twinlog, mut books) = (Twinlog::start_with(options, ACCOUNTS, flags).await?, Books::new(ACCOUNTS));
-    let http = reqwest::Client::builder().no_proxy().build()?;
-    let scraping = async {
-        while let Some(pause) = Duration::from_secs(1).checked_div(scrapes_a_second) {
-            for port in [0, 2, 4].map(|offset| options.base_port + offset) {
-                http.get(format!("http://127.0.0.1:{port}/metrics"))
-                    .send()
-                    .await?
-                    .error_for_status()?
-                    .text()
-                    .await?;
-            }
-            tokio::time::sleep(pause).await;
-        }
-        std::future::pending().await
-    };
-    let (before, load) =
-        (twinlog.site.cpu_time()?, Load { shape: Twinlog::SHAPES[0], rate: None, seconds: options.seconds });
-    tokio::select! {
-        end = scraping => end,
-        end = load.run(&twinlog, &mut books) => end.map(drop),
-    }?;
-    twinlog.audit(&books).await?;
-    Ok((twinlog.site.cpu_time()? - before).as_nanos() as f64 / books.transfers as f64)
-}
-
 /// Measures planned changes of primary, and what TLS and metrics cost.
 pub async fn measure_upkeep(options: &Options) -> Result<()> {
-    let (mut twinlog, mut books) =
-        (Twinlog::start_with(options, ACCOUNTS, "--secure").await?, Books::new(ACCOUNTS));
+    let (plain, mut plain_books) = (Twinlog::start(options, ACCOUNTS).await?, Books::new(ACCOUNTS));
+    let flags = format!("--secure --base-port {}", options.base_port + 10);
+    let (mut secure, mut books) =
+        (Twinlog::start_with(options, ACCOUNTS, &flags).await?, Books::new(ACCOUNTS));
     for (what, signal) in [("handover", None), ("SIGTERM", Some(Signal::TERM))] {
-        twinlog
+        secure
             .time_failovers(&format!("{what}, at 20000 a second"), signal, Some(20_000.0), &mut books)
             .await?;
     }
-    twinlog.audit(&books).await?;
-    drop(twinlog);
+    let http = reqwest::Client::builder().no_proxy().build()?;
+    let scrape = async || {
+        for port in [0, 2, 4].map(|offset| options.base_port + offset) {
+            http.get(format!("http://127.0.0.1:{port}/metrics"))
+                .send()
+                .await?
+                .error_for_status()?
+                .text()
+                .await?;
+        }
+        Ok(())
+    };
     let (mut tls, mut metrics) = (Vec::new(), Vec::new());
-    for _ in 0..5 {
-        let secure = cpu_time(options, "--secure", 0).await?;
-        let plain = cpu_time(options, "", 0).await?;
-        tls.push(secure / plain);
-        metrics.push(cpu_time(options, "", 1).await? / plain);
+    for _ in 0..21 {
+        let with_tls = secure.cpu_time(&mut books, async { Ok(()) }).await?;
+        let without = plain.cpu_time(&mut plain_books, async { Ok(()) }).await?;
+        tls.push(with_tls / without);
+        metrics.push(plain.cpu_time(&mut plain_books, scrape()).await? / without);
     }
-    for (what, mut ratios) in [("TLS", tls), ("metrics fetched every second", metrics)] {
+    for (what, mut ratios) in [("TLS", tls), ("metrics fetched twice a second", metrics)] {
         ratios.sort_by(f64::total_cmp);
         println!(
-            "| CPU time per input with {what} | × {:.2}, from {:.2} to {:.2} |",
-            ratios[2], ratios[0], ratios[4]
+            "| CPU time per input with {what} | × {:.2}; quartiles {:.2} and {:.2} |",
+            ratios[10], ratios[5], ratios[15]
         );
     }
-    Ok(())
+    secure.audit(&books).await?;
+    plain.audit(&plain_books).await
 }
 
 /// Runs flat out with no fault dealt, so any failover is a false alarm.

@@ -158,7 +158,8 @@ impl Hub {
             self.tap.has_backup.store(self.node.has_backup(), Ordering::Relaxed);
             self.tap.disk_bytes_min.store(self.node.disk_bytes_min(), Ordering::Relaxed);
         }
-        drop(self);
+        // Peers stop waiting for this node when its connections close.
+        drop((self, links));
         last_requests().await;
         sleep(LINGER).await;
         Ok(())
